@@ -1,0 +1,24 @@
+"""Fused attention for AMD and NVIDIA GPUs. Names load on first use, so importing this loads neither torch nor Triton."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from warpwave.attn.api import attention, explain
+    from warpwave.attn.inputs import KeySpans, Sequences
+
+__version__ = "0.1.0"
+__all__ = ["KeySpans", "Sequences", "attention", "explain"]
+
+_HOMES = {"KeySpans": "attn.inputs", "Sequences": "attn.inputs", "attention": "attn.api", "explain": "attn.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
