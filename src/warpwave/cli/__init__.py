@@ -1,0 +1,1 @@
+"""The `warpwave` command: one module for each subcommand."""
