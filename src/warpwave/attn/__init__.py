@@ -1,0 +1,1 @@
+"""Attention: `api` -> `problem` -> `plan` -> `ops` -> `execute` -> a backend."""

@@ -1,0 +1,180 @@
+"""The public attention functions. They put the arguments in one form, and stay traceable by `torch.compile`."""
+
+import inspect
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpwave.attn import execute, ops
+from warpwave.attn.inputs import KeySpans, Sequences
+from warpwave.attn.plan import Plan
+from warpwave.attn.problem import MAX_ROWS, NO_INDICES, Indices, Options
+
+_LATER = ("alibi", "rotary", "softcap", "sinks", "bias", "score_mod")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    causal: bool = False,
+    align: str = "bottom_right",
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    seqs: Sequences | None = None,
+    kv_seqs: Sequences | None = None,
+    dropout: float = 0.0,
+    alibi: None = None,
+    rotary: None = None,
+    softcap: None = None,
+    sinks: None = None,
+    bias: None = None,
+    mask: KeySpans | None = None,
+    score_mod: None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """softmax(scale * q @ k.T) @ v over the keys that each query sees, in memory linear in length.
+
+    Args:
+        q, k, v: float16, bfloat16 or float32, with any strides. The heads of q are a multiple of those of k and v.
+        layout: "bshd", "bhsd", "sbhd", or "thd" for packed tokens.
+        causal: a query sees keys up to the diagonal.
+        align: the diagonal joins the last query and key ("bottom_right") or the first ("top_left").
+        window: (left, right) keys seen beside the diagonal; None on a side is unbounded.
+        scale: by default 1 / sqrt(head dim of q).
+        seqs: where the sequences of queries lie, and those of the keys unless `kv_seqs` is given.
+        mask: a `KeySpans`.
+        deterministic: gradients repeat bit for bit. Also follows `torch.use_deterministic_algorithms`.
+        return_lse: also return each query's log-sum-exp: float32, natural log, (B, H, Lq) or for "thd" (H, T).
+        backend: "hopper", "portable" or "reference"; run there or raise. By default the fastest that serves.
+        dropout, alibi, rotary, softcap, sinks, bias, score_mod: not supported yet; each raises if given.
+
+    Returns:
+        The output, contiguous in q's layout, or (output, lse). Both are differentiable. Padding, and a query that
+        sees no key, give output 0, LSE -inf and zero gradients.
+    """
+    if dropout != 0 or not (alibi is rotary is softcap is sinks is bias is score_mod is None):
+        _refuse(dropout, (alibi, rotary, softcap, sinks, bias, score_mod))
+    q, k, v, options = _normalise(q, k, v, layout, causal, align, window, scale, deterministic, backend)
+    if seqs is None and kv_seqs is None and mask is None:
+        out, lse = ops.attend(q, k, v, NO_INDICES, options)
+    else:
+        indices = _indices(seqs, kv_seqs, mask)
+        keys = seqs if kv_seqs is None else kv_seqs
+        max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
+        out, lse = ops.attend(q, k, v, indices, options, max_lengths)
+    return (out, lse) if return_lse else out
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
+    """The plan that `attention` would follow for these arguments. Runs nothing.
+
+    `.backend` names the backend. Printed, the plan shows its tiles and why each faster backend declined.
+    """
+    bound = _SIGNATURE.bind(q, k, v, **options)
+    bound.apply_defaults()
+    given = bound.arguments
+    _refuse(given["dropout"], tuple(given[name] for name in _LATER))
+    plain = (given[name] for name in ("layout", "causal", "align", "window", "scale", "deterministic", "backend"))
+    q, k, v, normal = _normalise(q, k, v, *plain)
+    return execute.prepare(q, k, v, _indices(given["seqs"], given["kv_seqs"], given["mask"]), normal).plan
+
+
+_SIGNATURE = inspect.signature(attention)
+
+
+def _refuse(dropout: float, later: tuple[Any, ...]) -> None:
+    if dropout != 0:
+        raise NotImplementedError(f"dropout={dropout} is not supported yet")
+    for name, value in zip(_LATER, later, strict=True):
+        if value is not None:
+            raise NotImplementedError(f"{name} is not supported yet")
+
+
+def _normalise(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: str,
+    causal: bool,
+    align: str,
+    window: Any,
+    scale: float | None,
+    deterministic: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor, Options]:
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise TypeError(f"q, k and v must be tensors, not {', '.join(type(x).__name__ for x in (q, k, v))}")
+    if align != "bottom_right" and align != "top_left":
+        raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    left, right = (None, None) if window is None else _window(window)
+    if scale is not None:
+        if isinstance(scale, (Tensor, str)):
+            raise TypeError(f"scale must be a number, not {type(scale).__name__}; to learn one, multiply q by it")
+        scale = float(scale)
+        if not -math.inf < scale < math.inf:
+            raise ValueError(f"scale is {scale}; it must be finite")
+        if scale <= 0:  # The kernels take a row's maximum before they scale it.
+            q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
+    # Every forward is deterministic, so this matters only where a backward can follow.
+    deterministic = (
+        torch.is_grad_enabled()
+        and (bool(deterministic) or torch.are_deterministic_algorithms_enabled())
+        and (q.requires_grad or k.requires_grad or v.requires_grad)
+    )
+    return (
+        q,
+        k,
+        v,
+        Options(layout, left, 0 if causal else right, align == "bottom_right", scale, deterministic, backend),
+    )
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    if x.is_floating_point() and x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def _window(window: Any) -> tuple[int | None, int | None]:
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ValueError(f"window is {window!r}; it must be (left, right), such as (127, 0) for the last 128 keys")
+    return _bound(window[0]), _bound(window[1])
+
+
+def _bound(side: Any) -> int | None:
+    if side is None:
+        return None
+    if not isinstance(side, (int, torch.SymInt)):
+        if isinstance(side, Tensor) or not hasattr(side, "__index__"):
+            raise ValueError(f"window has a bound of {side!r}; each must be an int or None")
+        side = operator.index(side)
+    if side < 0:
+        raise ValueError(f"window has a bound of {side}; it cannot be negative, and None means unbounded")
+    return side if side < 2 * MAX_ROWS else None
+
+
+def _indices(seqs: Sequences | None, kv_seqs: Sequences | None, mask: KeySpans | None) -> Indices:
+    if mask is not None and not isinstance(mask, KeySpans):
+        raise NotImplementedError(f"mask is a {type(mask).__name__}; only ww.KeySpans is supported yet")
+    spans = (None, None, None) if mask is None else (mask.first, mask.end, mask.valid)
+    queries = _tensors_of("seqs", seqs)
+    return Indices(*queries, *(queries if kv_seqs is None else _tensors_of("kv_seqs", kv_seqs)), *spans)
+
+
+def _tensors_of(name: str, seqs: Sequences | None) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    if seqs is None:
+        return None, None, None
+    if not isinstance(seqs, Sequences):
+        raise TypeError(f"{name} must be a ww.Sequences, not {type(seqs).__name__}")
+    return seqs.cu_seqlens, seqs.lengths, seqs.starts

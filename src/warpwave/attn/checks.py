@@ -1,0 +1,71 @@
+"""Checks that read the values of `Sequences`: always for CPU tensors, and on a GPU under WARPWAVE_CHECK=1."""
+
+import os
+
+import torch
+
+from warpwave.attn.problem import Indices, Problem
+
+MaxLengths = tuple[int | None, int | None]
+"""What the caller promised of the queries' lengths and of the keys'."""
+
+
+def wanted(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return True
+    asked = os.environ.get("WARPWAVE_CHECK", "0") not in ("", "0")
+    return asked and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+
+
+def check_values(problem: Problem, indices: Indices, max_lengths: MaxLengths) -> None:
+    """Raise ValueError unless every sequence lies inside its tensor, clear of the others, and within the mask."""
+    sides = (
+        ("seqs", indices[:3], "q", problem.q.row, max_lengths[0], "mask.first", indices.first),
+        ("kv_seqs", indices[3:6], "k", problem.k.row, max_lengths[1], "mask.valid", indices.valid),
+    )
+    for owner, (cu_seqlens, lengths, starts), tensor, rows, max_length, mask_name, mask in sides:
+        if cu_seqlens is None and lengths is None:
+            continue
+        if cu_seqlens is indices.q_cu_seqlens and lengths is indices.q_lengths:
+            owner = "seqs"
+        lengths = _lengths(owner, cu_seqlens, lengths)
+        if starts is not None:
+            starts = starts.cpu().long()[: len(lengths)]
+        else:
+            starts = lengths.cumsum(0) - lengths if problem.packed else torch.zeros_like(lengths)
+        if (i := _first((starts < 0) | (starts > rows) | (lengths > rows - starts))) is not None:
+            raise ValueError(
+                f"{owner}: sequence {i} starts at row {int(starts[i])} and has length {int(lengths[i])}, "
+                f"but {tensor} has {rows} rows"
+            )
+        if max_length is not None and (i := _first(lengths > max_length)) is not None:
+            raise ValueError(f"{owner}.max_length is {max_length}, but sequence {i} has length {int(lengths[i])}")
+        if mask is not None and (i := _first(lengths > mask.shape[1])) is not None:
+            raise ValueError(f"{mask_name} is {mask.shape[1]} wide, but sequence {i} has length {int(lengths[i])}")
+        if problem.packed:
+            _check_disjoint(owner, starts, lengths)
+
+
+def _first(flags: torch.Tensor) -> int | None:
+    return int(flags.nonzero()[0]) if flags.any() else None
+
+
+def _lengths(owner: str, cu_seqlens: torch.Tensor | None, lengths: torch.Tensor) -> torch.Tensor:
+    if cu_seqlens is None:
+        lengths = lengths.cpu().long()
+        if (i := _first(lengths < 0)) is not None:
+            raise ValueError(f"{owner}.lengths[{i}] is {int(lengths[i])}; a length cannot be negative")
+        return lengths
+    totals = cu_seqlens.cpu().long()
+    if totals[0] != 0:
+        raise ValueError(f"{owner}.cu_seqlens starts at {int(totals[0])}; it must start at 0 (offsets go in starts=)")
+    if (i := _first(totals.diff() < 0)) is not None:
+        raise ValueError(f"{owner}.cu_seqlens decreases from {int(totals[i])} to {int(totals[i + 1])} at entry {i + 1}")
+    return totals.diff()
+
+
+def _check_disjoint(owner: str, starts: torch.Tensor, lengths: torch.Tensor) -> None:
+    order = starts.argsort(stable=True)
+    order = order[lengths[order] > 0]
+    if (i := _first((starts + lengths)[order[:-1]] > starts[order[1:]])) is not None:
+        raise ValueError(f"{owner}.starts: sequences {int(order[i])} and {int(order[i + 1])} overlap")

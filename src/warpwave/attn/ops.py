@@ -1,0 +1,175 @@
+"""Attention as PyTorch sees it: `torch.library` ops, their fake kernels, autograd and vmap."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpwave.attn import batching, execute
+from warpwave.attn.checks import MaxLengths
+from warpwave.attn.problem import NO_INDICES, Indices, Options
+
+_INDICES = ", ".join(f"Tensor? {name}" for name in Indices._fields)
+_OPTIONS = (
+    "str layout, SymInt? left, SymInt? right, bool bottom_right, float? scale, bool deterministic, str? backend, "
+    "SymInt q_offset, SymInt kv_offset"
+)
+_INDEX_COUNT, _OPTION_COUNT = len(Indices._fields), len(Options._fields)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, max_lengths: MaxLengths = (None, None)
+) -> tuple[Tensor, Tensor]:
+    """Differentiable (out, lse)."""
+    if _unobserved(q, k, v):
+        call = execute.prepare(q, k, v, indices, options)
+        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+            return _Direct.apply(q, k, v, call, indices, max_lengths)
+        if not _in_forward_mode():
+            return execute.forward(call, q, k, v, indices, max_lengths)
+    if not torch.compiler.is_compiling() and (torch._C._are_functorch_transforms_active() or _in_forward_mode()):
+        return _Transformed.apply(q, k, v, *indices, *options, *max_lengths)
+    return forward(q, k, v, *indices, *options, *max_lengths)
+
+
+def _unobserved(a: Tensor, b: Tensor, c: Tensor) -> bool:
+    """Whether nothing traces or transforms the call, so that it may skip the dispatcher, which costs more than a launch."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(a) in _PLAIN
+        and type(b) in _PLAIN
+        and type(c) in _PLAIN
+        and not a.is_meta
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+    )
+
+
+def _in_forward_mode() -> bool:
+    """Forward-mode AD must meet an autograd.Function, which refuses it; anything else would drop the tangent."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def _unpack(rest: Sequence[Any]) -> tuple[Indices, Options]:
+    return Indices(*rest[:_INDEX_COUNT]), Options(*rest[_INDEX_COUNT : _INDEX_COUNT + _OPTION_COUNT])
+
+
+@torch.library.custom_op(
+    "warpwave::attention_forward",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_INDICES}, {_OPTIONS}, SymInt? max_q, SymInt? max_kv) -> (Tensor, Tensor)",
+)
+def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    indices, options = _unpack(rest)
+    return execute.forward(execute.prepare(q, k, v, indices, options), q, k, v, indices, (rest[-2], rest[-1]))
+
+
+@torch.library.custom_op(
+    "warpwave::attention_backward",
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
+    f"{_INDICES}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+)
+def backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`out` and `lse` are plain inputs: given those of a whole row of keys, this is the gradient of a piece of it."""
+    indices, options = _unpack(rest)
+    return execute.prepare(q, k, v, indices, options).backend.backward(q, k, v, out, lse, dout, dlse, indices)
+
+
+@forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    problem = execute.describe(q, k, v, *_unpack(rest))
+    return q.new_empty(problem.laid_out(problem.out)), q.new_empty(problem.lse_shape, dtype=torch.float32)
+
+
+@backward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+@forward.register_vmap
+def _(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+    return batching.mapped(forward, info.batch_size, in_dims, args, inputs="xxx", outputs="xr")
+
+
+@backward.register_vmap
+def _(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+    return batching.mapped(backward, info.batch_size, in_dims, args, inputs="xxxxrxr", outputs="xxx")
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    indices, ctx.options = _unpack(inputs[3:])
+    ctx.save_for_backward(*inputs[:3], *output, *indices)
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    q, k, v, out, lse, *indices = ctx.saved_tensors
+    dout = torch.zeros_like(out) if dout is None else dout
+    # The ops are differentiable once. torch.func records every backward, which only this Function allows.
+    run = _Gradients.apply if torch.is_grad_enabled() else backward
+    return *run(q, k, v, out, lse, dout, dlse, *indices, *ctx.options), *(None,) * (_INDEX_COUNT + _OPTION_COUNT + 2)
+
+
+forward.register_autograd(_gradients, setup_context=_save)
+
+
+class _Transformed(torch.autograd.Function):
+    """The ops under `torch.func`, whose `grad` does not see an op's own autograd formula."""
+
+    generate_vmap_rule = True
+    setup_context = staticmethod(_save)
+    backward = staticmethod(_gradients)
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, Tensor]:
+        return forward(*args)
+
+
+class _Gradients(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
+        return backward(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is kept, since there is no backward."""
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        raise NotImplementedError("warpwave.attention has no second derivative")
+
+
+class _Direct(torch.autograd.Function):
+    """The same gradient, for calls that skip the dispatcher."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: execute.Call, indices: Indices, max_lengths: MaxLengths
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = execute.forward(call, q, k, v, indices, max_lengths)
+        ctx.save_for_backward(q, k, v, out, lse, *(() if indices is NO_INDICES else indices))
+        ctx.set_materialize_grads(False)
+        ctx.options = call.problem.options
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *saved = ctx.saved_tensors
+        indices = Indices(*saved) if saved else NO_INDICES
+        dout = torch.zeros_like(out) if dout is None else dout
+        if torch.is_grad_enabled() or not _unobserved(dout, q, k):
+            grads = _Gradients.apply(q, k, v, out, lse, dout, dlse, *indices, *ctx.options)
+        else:
+            # Prepared anew: a saved-tensor hook may hand the tensors back with other strides.
+            grads = execute.prepare(q, k, v, indices, ctx.options).backend.backward(
+                q, k, v, out, lse, dout, dlse, indices
+            )
+        return *grads, None, None, None

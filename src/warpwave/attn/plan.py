@@ -1,0 +1,84 @@
+"""Choosing a backend and its tiles: a pure function of the problem and the target."""
+
+import dataclasses
+
+from warpwave.attn import tuning
+from warpwave.attn.problem import MAX_ROWS, Problem
+from warpwave.runtime import versions
+from warpwave.runtime.backends import BACKENDS
+from warpwave.runtime.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a call would run. `backend` is public; print the rest."""
+
+    backend: str
+    target: Target
+    tiles: dict[str, tuning.Tiles]  # by pass
+    source: str  # of the tiles
+    declined: dict[str, str]  # the faster backends, each with its reason
+
+    def __str__(self) -> str:
+        lines = [f"backend {self.backend} on {self.target.name}"]
+        lines += [f"  {name}: {tiles} ({self.source})" for name, tiles in self.tiles.items()]
+        lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        return "\n".join(lines)
+
+
+def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Plan:
+    """The requested backend, or else the fastest that serves, from `best_allowed` down."""
+    requested = problem.options.backend
+    if requested is not None and requested not in BACKENDS:
+        raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
+    declined = {}
+    for backend in BACKENDS:
+        reason = _cannot_serve(backend, problem, target)
+        if backend == requested and reason:
+            raise NotImplementedError(f"backend {backend!r} cannot run this call: {reason}")
+        if backend != requested:
+            reason = reason or _not_wanted(backend, requested, best_allowed, target)
+        if not reason:
+            break
+        declined[backend] = reason
+    if backend == "reference":
+        return Plan(backend, target, {}, "", declined)
+    table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
+    return Plan(backend, target, table.tiles(max(problem.q.dim, problem.v.dim)), table.source, declined)
+
+
+def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:
+    if requested is not None:
+        return f"backend={requested!r} was asked for"
+    if best_allowed is not None:
+        return f"WARPWAVE_BACKEND is {best_allowed}" if BACKENDS.index(backend) < BACKENDS.index(best_allowed) else None
+    if backend != "reference" and not target.vendor:
+        return "the interpreter runs only when backend= or WARPWAVE_BACKEND asks for it"
+    return None
+
+
+def _cannot_serve(backend: str, problem: Problem, target: Target) -> str | None:
+    if backend == "reference":
+        return None
+    if backend == "hopper" and (target.arch != "sm90" or target.interpreted):
+        return f"it needs an H100 or H200 (sm90), not {'the interpreter' if target.interpreted else target.arch}"
+    if reason := target.without_triton():
+        return reason
+    if max(problem.q.row, problem.k.row) > MAX_ROWS:
+        return f"it takes at most {MAX_ROWS} rows"
+    return _beyond_hopper(problem, target) if backend == "hopper" else None
+
+
+def _beyond_hopper(problem: Problem, target: Target) -> str | None:
+    assert target.triton is not None
+    if target.triton > versions.NEWEST_WITH_HOPPER:
+        newest = versions.dotted(versions.NEWEST_WITH_HOPPER)
+        return f"it needs Triton {newest} or older, not {versions.dotted(target.triton)}"
+    if problem.dtype == "float32":
+        return "it takes float16 and bfloat16, not float32"
+    for dim in (problem.q.dim, problem.v.dim):
+        if dim % 8 or dim > max(tuning.HOPPER.by_dim):
+            return f"it takes head dims that are multiples of 8 up to {max(tuning.HOPPER.by_dim)}, not {dim}"
+    if problem.options.deterministic:
+        return "its backward adds to dq in no fixed order, and deterministic gradients were asked for"
+    return None

@@ -1,0 +1,99 @@
+"""Tile sizes, as data. Nothing is tuned at run time."""
+
+from typing import NamedTuple
+
+from warpwave.runtime.target import Target
+
+
+class Tiles(NamedTuple):
+    block_q: int
+    block_kv: int
+    warps: int  # On hopper, those of the consumers.
+    stages: int
+    waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
+
+    def __str__(self) -> str:
+        return f"{self.block_q} queries x {self.block_kv} keys, {self.warps} warps, {self.stages} stages"
+
+
+class Table(NamedTuple):
+    """Tiles for each pass, by the largest head dim they serve."""
+
+    source: str
+    passes: tuple[str, ...]
+    by_dim: dict[int, tuple[Tiles, ...]]
+
+    def tiles(self, dim: int) -> dict[str, Tiles]:
+        return dict(zip(self.passes, self.by_dim[min(d for d in self.by_dim if d >= dim)], strict=True))
+
+
+_PORTABLE_PASSES = ("forward", "dq", "dkdv")
+
+HOPPER = Table(
+    "measured on an H100",
+    ("forward", "backward"),
+    {
+        64: (Tiles(192, 128, 12, 3), Tiles(64, 128, 8, 4)),
+        128: (Tiles(128, 128, 8, 2), Tiles(64, 128, 8, 3)),
+    },
+)
+_SM90 = Table(
+    "measured on an H100",
+    _PORTABLE_PASSES,
+    {
+        64: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
+        128: (Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
+        256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(32, 64, 8, 2)),
+    },
+)
+_NVIDIA = Table(
+    "compiled for sm80 and sm86, not measured",
+    _PORTABLE_PASSES,
+    {
+        64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3)),
+        128: (Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)),
+        256: (Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1), Tiles(32, 32, 8, 1)),
+    },
+)
+_CDNA = Table(
+    "compiled for gfx942, not measured",
+    _PORTABLE_PASSES,
+    {
+        64: (Tiles(128, 64, 4, 1, 2), Tiles(128, 32, 4, 1, 2), Tiles(32, 128, 4, 1, 1)),
+        128: (Tiles(128, 64, 4, 1, 2), Tiles(128, 32, 4, 1, 1), Tiles(16, 64, 4, 1, 2)),
+        256: (Tiles(64, 16, 4, 1, 2), Tiles(64, 16, 4, 1, 1), Tiles(16, 64, 4, 1, 1)),
+    },
+)
+_RDNA = Table(
+    "compiled for gfx1100, not measured",
+    _PORTABLE_PASSES,
+    {
+        64: (Tiles(128, 32, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1)),
+        128: (Tiles(128, 16, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 64, 4, 1)),
+        256: (Tiles(64, 16, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1)),
+    },
+)
+_FLOAT32 = Table(
+    "small enough for every GPU, not measured",
+    _PORTABLE_PASSES,
+    {
+        64: (Tiles(64, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1)),
+        128: (Tiles(32, 32, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1)),
+        256: (Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1)),
+    },
+)
+_INTERPRETER = Table(
+    "for the interpreter",
+    _PORTABLE_PASSES,
+    {256: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1))},
+)
+
+
+def portable_table(target: Target, dtype: str) -> Table:
+    if target.interpreted:
+        return _INTERPRETER
+    if dtype == "float32":
+        return _FLOAT32
+    if target.vendor == "amd":
+        return _CDNA if target.arch.startswith("gfx9") else _RDNA
+    return _SM90 if target.arch == "sm90" else _NVIDIA

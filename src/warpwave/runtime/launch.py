@@ -1,0 +1,89 @@
+"""A kernel launch with everything decided but its buffers. No torch types, so any framework can run one."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from warpwave.runtime.target import Target
+
+_INT32 = range(-(2**31), 2**31)
+
+
+class Box(NamedTuple):
+    """How the tensor memory accelerator (TMA) sees a buffer."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    block: tuple[int, ...]
+    layout: Any  # of a block in shared memory
+    offset: int = 0  # bytes from the buffer's first element to the origin of `shape`
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shifted:
+    buffer: Any
+    offset: int
+
+    @property
+    def dtype(self) -> Any:
+        return self.buffer.dtype
+
+    def data_ptr(self) -> int:
+        return self.buffer.data_ptr() + self.offset
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """`kernel(*buffers, *operands, spec)` on `grid` programs.
+
+    Buffers are given at each call: anything with `data_ptr()` and `dtype`, or None. The first `len(boxes)` of them
+    reach the kernel as TMA descriptors. Operands are numbers and tuples of them; `spec` is the only constexpr.
+    """
+
+    kernel: Any
+    grid: int
+    operands: tuple[Any, ...]
+    spec: Any
+    options: Mapping[str, int]
+    boxes: tuple[Box, ...] = ()
+
+    def arguments(self, buffers: Sequence[Any]) -> tuple[Any, ...]:
+        return (*self._described(buffers), *self.operands, self.spec)
+
+    def compile(self, buffers: Sequence[Any]) -> Any:
+        """Compile for Triton's active driver, or find in its cache, a kernel that serves any value of the operands."""
+        operands = _unremarkable(self.operands)
+        return self.kernel.warmup(*self._described(buffers), *operands, self.spec, grid=(1,), **self.options)
+
+    def _described(self, buffers: Sequence[Any]) -> Sequence[Any]:
+        if not self.boxes:
+            return buffers
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        described = [
+            TensorDescriptor(_Shifted(buffer, box.offset), [*box.shape], [*box.strides], [*box.block], box.layout)
+            for box, buffer in zip(self.boxes, buffers, strict=False)
+        ]
+        return (*described, *buffers[len(described) :])
+
+
+def _unremarkable(value: Any) -> Any:
+    """Replace each integer by one of the same width that is neither 1 nor a multiple of 16.
+
+    Triton would compile again for those, and ignores `do_not_specialize` inside tuples.
+    """
+    if isinstance(value, tuple):
+        items = map(_unremarkable, value)
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if type(value) is int:
+        return 3 if value in _INT32 else 2**32 + 3
+    return value
+
+
+class Queue(Protocol):
+    """Somewhere to run launches: a GPU, the interpreter, or the offline compiler."""
+
+    target: Target
+
+    def bind(self, launch: Launch) -> Callable[..., None]:
+        """A function of the launch's buffers that runs it. Every call must bring the same dtypes and alignments."""

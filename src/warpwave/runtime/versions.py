@@ -1,0 +1,71 @@
+"""Which Triton is installed, and what differs between its releases."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+OLDEST = (3, 6)
+NEWEST_WITH_HOPPER = (3, 8)
+"""Gluon is experimental and changes between releases; this is the last one our Gluon kernels compile on."""
+FIRST_WITHOUT_RDNA2 = (3, 9)
+
+
+@functools.cache
+def installed() -> tuple[int, int] | None:
+    """Triton's major and minor version. Found by import, since ROCm ships it under another distribution name."""
+    try:
+        import triton
+    except ImportError:
+        return None
+    major, minor = triton.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+def dotted(version: tuple[int, int]) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "y", "yes", "on", "true")
+
+
+def direct_launcher(
+    compiled: Any, grid: int, boxes: Sequence[Any], constants: Sequence[Any]
+) -> Callable[[int, Sequence[Any]], None] | None:
+    """A function of (stream, buffers) that calls the C launcher of a compiled kernel, or None to take the public route.
+
+    Triton's Python wrappers cost several times the launch itself, most of all with TMA descriptors. What lies
+    beneath them is private, so this serves only the release and vendor it was run on.
+    """
+    metadata = compiled.metadata
+    if installed() != (3, 6) or metadata.target.backend != "cuda":
+        return None
+    if metadata.global_scratch_size or metadata.profile_scratch_size:
+        return None
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+    from triton.runtime import driver
+
+    launch = compiled.run.launch
+    if boxes:
+        launch = inspect.getclosurevars(launch).nonlocals["launcher"]
+    encode = driver.active.utils.fill_tma_descriptor
+    flags = (metadata.launch_cooperative_grid, metadata.launch_pdl)
+    head = (compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None)
+    maps = []
+    for box, meta in zip(boxes, metadata.tensordesc_meta or (), strict=True):
+        element = (meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]])
+        maps.append((box.offset, (*element, meta["block_size"], box.shape, box.strides, 0), box.shape + box.strides))
+    count = len(maps)
+
+    def run(stream: int, buffers: Sequence[Any]) -> None:
+        args = []
+        for (offset, geometry, extents), buffer in zip(maps, buffers, strict=False):
+            args.append(encode(buffer.data_ptr() + offset, *geometry))
+            args += extents
+        for buffer in buffers[count:]:
+            args.append(None if buffer is None else buffer.data_ptr())
+        launch(grid, 1, 1, stream, *head, *args, *constants)
+
+    return run
