@@ -1,0 +1,1 @@
+"""Translations from other libraries' attention interfaces to warpwave's."""

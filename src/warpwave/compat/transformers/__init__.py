@@ -1,0 +1,18 @@
+"""warpwave as a Hugging Face attention implementation: `register()`, then `attn_implementation="warpwave"`."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from warpwave.compat.transformers._layer import attend
+from warpwave.compat.transformers._masks import build_mask
+from warpwave.compat.transformers._models import NAME, refuse_unreachable_models
+from warpwave.compat.transformers._watch import Watch, watch
+
+__all__ = ["Watch", "register", "watch"]
+
+
+def register() -> None:
+    """Make "warpwave" a valid `attn_implementation`. Calling it again changes nothing."""
+    AttentionInterface.register(NAME, attend)
+    # With no mask builder under the same name, Transformers would drop padding without a word.
+    AttentionMaskInterface.register(NAME, build_mask)
+    refuse_unreachable_models()

@@ -1,0 +1,65 @@
+"""Recognise the mask functions that Transformers builds, so that they need not be evaluated.
+
+Each is a closure, or an intersection of closures, made by a factory in `masking_utils`. Closures from one factory
+share a code object, and their cells hold its arguments.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import masking_utils as stock
+
+from warpwave.compat.transformers._carrier import Band
+
+_UNUSED = torch.empty(0, device="cpu")
+_INTERSECTION = stock.and_masks().__code__
+_WINDOW = stock.sliding_window_overlay(1).__code__
+_TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(1).__code__
+_CHUNKS = stock.chunked_overlay(1, _UNUSED).__code__
+_DOCUMENTS = stock.packed_sequence_mask_function(_UNUSED).__code__
+
+
+@dataclass
+class Pattern:
+    """Limits on the keys that a query sees. All of them hold at once."""
+
+    lefts: list[int] = field(default_factory=list)
+    rights: list[int] = field(default_factory=list)
+    chunks: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # Size, and where each row's first begins.
+    documents: list[torch.Tensor] = field(default_factory=list)  # Each token's document, rising along a row.
+
+    def band(self) -> Band:
+        return Band(min(self.lefts) if self.lefts else None, min(self.rights) if self.rights else None)
+
+
+def recognise(mask_function: Callable) -> Pattern | None:
+    """What `mask_function` allows, or None if any part of it is unknown."""
+    pattern = Pattern()
+    return pattern if _add(pattern, mask_function) else None
+
+
+def _add(pattern: Pattern, function: Callable) -> bool:
+    code = getattr(function, "__code__", None)
+    if code is _INTERSECTION:
+        return all(_add(pattern, part) for part in _captured(function, "mask_functions"))
+    if code is stock.causal_mask_function.__code__:
+        pattern.rights.append(0)
+    elif code is _WINDOW:
+        pattern.lefts.append(_captured(function, "sliding_window") - 1)  # This window counts the query itself.
+    elif code is _TWO_SIDED_WINDOW:
+        reach = _captured(function, "sliding_window")
+        pattern.lefts.append(reach)
+        pattern.rights.append(reach)
+    elif code is _CHUNKS:
+        pattern.chunks.append((_captured(function, "chunk_size"), _captured(function, "left_padding")))
+    elif code is _DOCUMENTS:
+        pattern.documents.append(_captured(function, "packed_sequence_mask"))
+    else:
+        return code is stock.bidirectional_mask_function.__code__
+    return True
+
+
+def _captured(closure: Any, name: str) -> Any:
+    return closure.__closure__[closure.__code__.co_freevars.index(name)].cell_contents

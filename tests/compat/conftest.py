@@ -1,0 +1,18 @@
+import pytest
+
+pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def backend(backend, monkeypatch):
+    """Each backend in turn, forced on every attention call that a model makes."""
+    monkeypatch.setenv("WARPWAVE_BACKEND", backend)
+    return backend
+
+
+@pytest.fixture
+def quick_backend(backend, device):
+    """As `backend`, for cases too many or too long for Triton's interpreter."""
+    if backend == "portable" and device == "cpu":
+        pytest.skip("too slow in the interpreter")
+    return backend

@@ -1,0 +1,112 @@
+"""Tiny random models, batches for them, and the comparison with eager attention."""
+
+import copy
+
+import torch
+import transformers as hf
+
+from warpwave.compat.transformers import register, watch
+
+VOCAB = 61
+LAYERS = 2
+WINDOW = 5
+DECODERS = ["llama", "qwen2", "mistral", "gpt2"]
+FAMILIES = [*DECODERS, "bert"]
+
+_COMMON = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+# Head dim 64, for hopper. Weights larger than the default make a wrong mask move the logits by a lot.
+_SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": LAYERS, "initializer_range": 0.08}
+_LLAMA = {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 64}
+_EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_SETTINGS = {
+    "llama": _LLAMA,
+    "qwen2": {**_LLAMA, **_MIXED, "use_sliding_window": True},
+    "mistral": {**_LLAMA, "sliding_window": WINDOW},
+    "gpt2": {
+        "n_inner": 64,
+        "attn_pdrop": 0,
+        "resid_pdrop": 0,
+        "embd_pdrop": 0,
+        "scale_attn_by_inverse_layer_idx": True,
+    },
+    "bert": {"intermediate_size": 64, "attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0},
+    "modernbert": {"intermediate_size": 64, "local_attention": 6, "global_attn_every_n_layers": 2},
+    "phimoe": {**_LLAMA, **_EXPERTS, "num_local_experts": 2, "sliding_window": WINDOW},
+    "gemma2": {**_LLAMA, **_MIXED},
+    "gemma3_text": {**_LLAMA, **_MIXED},
+    "gpt_oss": {**_LLAMA, **_MIXED, **_EXPERTS, "num_local_experts": 2},
+    "llama4_text": {**_LLAMA, "intermediate_size_mlp": 64, "moe_layers": [], "attention_chunk_size": WINDOW},
+}
+
+
+def build(family, device, attention="warpwave", **settings):
+    """A float32 model in eval mode. Models of one family have the same weights."""
+    register()
+    config = hf.AutoConfig.for_model(family, **{**_COMMON, **_SIZES, **_SETTINGS[family], **settings})
+    auto = hf.AutoModelForMaskedLM if "bert" in family else hf.AutoModelForCausalLM
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(1)
+        return auto.from_config(config, attn_implementation=attention).to(device).eval()
+
+
+def tokens(batch, length, device):
+    return torch.randint(1, VOCAB, (batch, length)).to(device)
+
+
+def padding_mask(side, lengths, device):
+    index, lengths = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
+    return ((index if side == "right" else index.flip(0)) < lengths).long().to(device)
+
+
+def packed_positions(rows, device):
+    """Positions for rows that each hold documents of the given lengths."""
+    return torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(device)
+
+
+def separate_logits(model, ids, rows):
+    """The logits of a packed batch, with each document run on its own."""
+    documents = [row.split(lengths) for row, lengths in zip(ids, rows, strict=True)]
+    return torch.stack([torch.cat([model(document[None]).logits[0] for document in row]) for row in documents])
+
+
+def with_gradients(model, logits):
+    """The logits, and the gradient of every trainable weight under a loss on them."""
+    targets = torch.arange(logits[..., 0].numel(), device=logits.device) % VOCAB
+    torch.nn.functional.cross_entropy(logits.flatten(0, -2).float(), targets).backward()
+    return logits, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+
+
+def assert_matches_eager(model, run, expected=None, *, backend, dtype=None):
+    """`run(model)`, a tuple of tensors, is what `expected` (or `run`) gives with eager attention in float32.
+
+    In float32 the error may be 2e-5 of the largest value. In bfloat16, the only choice on hopper, it may be three
+    times that of eager attention, plus epsilon times the largest value. Returns the watch.
+    """
+    dtype = dtype or (torch.bfloat16 if backend == "hopper" else torch.float32)
+
+    def eager(precision):
+        twin = copy.deepcopy(model).to(precision)
+        twin.set_attn_implementation("eager")
+        with watch() as stray:
+            results = (expected or run)(twin)
+        assert stray.calls == 0
+        return results
+
+    with watch() as seen:
+        results = run(copy.deepcopy(model).to(dtype))
+    assert seen.backends == {backend}
+
+    # Not float64: eager takes its softmax in float32, where float64's mask value is -inf and padded rows turn NaN.
+    exact = eager(torch.float32)
+    if dtype == torch.float32:
+        limits = [2e-5 * value.abs().max() for value in exact]
+    else:
+        limits = [
+            3 * (rough - value).abs().max() + torch.finfo(dtype).eps * value.abs().max()
+            for rough, value in zip(eager(dtype), exact, strict=True)
+        ]
+    for result, value, limit in zip(results, exact, limits, strict=True):
+        assert result.shape == value.shape
+        assert (result - value).abs().max() <= limit
+    return seen
