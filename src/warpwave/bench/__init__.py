@@ -1,0 +1,1 @@
+"""What `warpwave bench` measures, and how. Only the command, its JSON and `results.read_report` are public."""

@@ -1,0 +1,77 @@
+"""A report's attention speeds as a picture: every case and every runner, on axes that start at zero."""
+
+import io
+from collections.abc import Sequence
+
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from warpwave.bench.results import Report, Row
+
+STYLES = {
+    "hopper": ("warpwave hopper", "#0b5cad"),
+    "portable": ("warpwave portable", "#74b3e8"),
+    "reference": ("warpwave reference", "#c6def3"),
+    "cudnn": ("PyTorch cuDNN", "#e08a1e"),
+    "flash": ("PyTorch FlashAttention-2", "#a3a3a3"),
+    "efficient": ("PyTorch memory-efficient", "#e08a1e"),
+}
+
+
+def draw(report: Report) -> Figure:
+    """A row of panels for each head dim, and a column for each pass. The report must have a row in TFLOP/s."""
+    rows = [row for row in report.rows if row.unit == "TFLOP/s"]
+    dims = sorted({row.case["dim"] for row in rows}, reverse=True)
+    columns = {(row.section, row.measure): row for row in rows}
+    panels = [
+        [[row for row in rows if (row.section, row.measure) == column and row.case["dim"] == dim] for column in columns]
+        for dim in dims
+    ]
+    widths = [max(map(len, column)) for column in zip(*panels, strict=True)]
+    figure = Figure(figsize=(max(8, 0.85 * sum(widths)), 1 + 3 * len(dims)), dpi=130, layout="constrained")
+    grid = figure.subplots(len(dims), len(columns), squeeze=False, sharey=True, width_ratios=widths)
+    legend: dict[str, Artist] = {}
+    for dim, line, line_panels in zip(dims, grid, panels, strict=True):
+        line[0].set_ylabel("TFLOP/s")
+        for (section, measure), axes, panel in zip(columns, line, line_panels, strict=True):
+            title = measure if section == "dense" else f"{section}, {measure}"
+            axes.set_title(f"Dim {dim}: {title.replace('+', ' + ')}", fontsize=10.5, loc="left")
+            _draw_panel(axes, panel)
+            handles, labels = axes.get_legend_handles_labels()
+            legend.update(zip(labels, handles, strict=True))
+    machine = report.machine
+    where = f"{machine['gpu']}, {rows[0].case['dtype']}, torch {machine['torch']}, Triton {machine['triton']}"
+    figure.suptitle(f"Attention speed, higher is better\n{where}", fontsize=11.5)
+    if legend:
+        figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=len(legend), frameon=False)
+    return figure
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def _draw_panel(axes: Axes, rows: Sequence[Row]) -> None:
+    values = [row.values(ours=True) | row.values(ours=False) for row in rows]
+    names = [name for name in STYLES if any(name in cell for cell in values)]
+    for place, name in enumerate(names):
+        width = 0.84 / len(names)
+        bars = {i + (place - (len(names) - 1) / 2) * width: cell[name] for i, cell in enumerate(values) if name in cell}
+        label, colour = STYLES[name]
+        drawn = axes.bar(list(bars), list(bars.values()), width, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.0f", fontsize=7.5, rotation=90, padding=2, color="#333333")
+    axes.set_xticks(range(len(rows)), [_tick(row) for row in rows], fontsize=9)
+    axes.margins(x=0.02, y=0.13)
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.grid(axis="y", color="#e8e8e8")
+    axes.set_axisbelow(True)
+
+
+def _tick(row: Row) -> str:
+    length = row.case.get("length")
+    size = row.case["draw"] if length is None else f"{length // 1024}k" if length % 1024 == 0 else str(length)
+    return f"{size}\ncausal" if row.case["causal"] else size

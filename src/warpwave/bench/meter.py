@@ -1,0 +1,88 @@
+"""The instruments: clocks, a memory gauge and a compile counter. Only these need a GPU."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+CALLS_A_TURN = 5
+HOST_CALLS_A_TURN = 100  # Few enough that the driver's launch queue never fills and blocks the host.
+FLUSH_BYTES = 1 << 29  # Twice the largest last-level cache, the MI300X's.
+HEAD_START_CYCLES = 20_000_000  # About 10 ms.
+
+
+class Meter:
+    """Measures work on the current GPU. Each clock takes one turn and returns its samples, in seconds a call."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise NotImplementedError(f"benchmarks need a GPU, and torch {torch.__version__} sees none")
+        self.device = torch.device("cuda", torch.cuda.current_device())
+
+    def device_seconds(self, work: Work) -> list[float]:
+        """The GPU's time alone, from a cold cache."""
+        flush = torch.empty(FLUSH_BYTES, dtype=torch.int8, device=self.device)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS_A_TURN)]
+        torch.cuda._sleep(HEAD_START_CYCLES)  # The host queues the whole turn meanwhile, so its time is not counted.
+        for start, end in events:
+            flush.zero_()
+            start.record()
+            work()
+            end.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1e3 for start, end in events]
+
+    def host_seconds(self, work: Work) -> list[float]:
+        """The host's time alone: the GPU is not waited for."""
+        work()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(HOST_CALLS_A_TURN):
+            work()
+        return [(time.perf_counter() - start) / HOST_CALLS_A_TURN]
+
+    def wall_seconds(self, work: Work) -> list[float]:
+        """From an idle GPU to an idle GPU."""
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return [time.perf_counter() - start]
+
+    def memory_bytes(self, work: Work) -> tuple[int, int]:
+        """What torch had allocated before the work, and the most it had during it."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        torch.cuda.synchronize()
+        return before, torch.cuda.max_memory_allocated()
+
+    def compiles(self, work: Work) -> int:
+        """How many kernels the work asks Triton's compiler for, counting those found in its disk cache."""
+        from triton import knobs
+
+        # Not jit_post_compile_hook: it misses triton.compile, and fails on a constexpr that JSON cannot hold.
+        seen: list[object] = []
+        earlier, knobs.compilation.listener = knobs.compilation.listener, lambda **event: seen.append(event)
+        try:
+            work()
+        finally:
+            knobs.compilation.listener = earlier
+        return len(seen)
+
+
+def take_turns(turns: Mapping[str, Callable[[], list[float]]], rounds: int = 4) -> dict[str, float]:
+    """The median sample of each contender, over at least `rounds` rounds.
+
+    A GPU slows down as it heats, so the order rotates, and everyone goes first equally often.
+    """
+    names = list(turns)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(0, rounds, len(names) or rounds):
+        for first in range(len(names)):
+            for name in names[first:] + names[:first]:
+                samples[name] += turns[name]()
+    return {name: statistics.median(values) for name, values in samples.items()}

@@ -1,0 +1,108 @@
+"""What a benchmark finds, and its JSON form."""
+
+import json
+import statistics
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Result:
+    """How one runner did in one row. It has a `value` if its status is "ok", and otherwise a `reason`."""
+
+    ours: bool
+    status: Literal["ok", "skipped", "wrong", "failed"] = "ok"
+    value: float | None = None
+    error: float | None = None  # What the check measured.
+    default: bool = False
+    reason: str | None = None
+
+
+@dataclass
+class Row:
+    """One quantity of one case, for each runner. `label` is `case` in words."""
+
+    section: str
+    label: str
+    case: dict[str, Any]
+    measure: str
+    unit: str
+    results: dict[str, Result]
+
+    def values(self, *, ours: bool) -> dict[str, float]:
+        return {name: r.value for name, r in self.results.items() if r.ours == ours and r.value is not None}
+
+
+@dataclass
+class Report:
+    benchmark: str
+    command: str
+    date: str
+    machine: dict[str, Any]
+    rows: list[Row] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # Why a section stopped early.
+
+    def faults(self) -> list[str]:
+        """What makes this run a failure. Losing to a peer does not, and nor does anything a peer did."""
+        faults = [f"section {section} stopped: {reason}" for section, reason in self.failures.items()]
+        for row in self.rows:
+            for name, result in row.results.items():
+                if result.ours and result.status in ("wrong", "failed"):
+                    faults.append(f"{name}, {row.section}, {row.label}: {result.status}: {result.reason}")
+        if not faults and not any(row.values(ours=True) for row in self.rows):
+            faults.append("none of the chosen backends can run these cases here")
+        return list(dict.fromkeys(faults))
+
+    def means(self) -> list[dict[str, Any]]:
+        """The geometric mean of ours / peer, over the cases that both ran."""
+        ratios = defaultdict(list)
+        for row in self.rows:
+            for backend, ours in row.values(ours=True).items():
+                for peer, theirs in row.values(ours=False).items():
+                    ratios[row.section, row.case["dim"], row.measure, row.unit, backend, peer].append(ours / theirs)
+        keys = ("section", "dim", "measure", "unit", "backend", "peer")
+        return [
+            dict(zip(keys, key, strict=True), ratio=statistics.geometric_mean(r), worst=_worst(r, key[3]), cases=len(r))
+            for key, r in ratios.items()
+        ]
+
+    def to_json(self) -> str:
+        document = {"format_version": FORMAT_VERSION, **asdict(self), "means": self.means()}
+        return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def read_report(path: str | Path) -> Report:
+    """Load the JSON that a benchmark wrote. Raises ValueError for any other file, or another format version."""
+    try:
+        document = json.loads(Path(path).read_bytes())
+        version = document["format_version"]
+        if version == FORMAT_VERSION:
+            rows = [_read_row(**row) for row in document["rows"]]
+            head = {key: document[key] for key in ("benchmark", "command", "date", "machine", "failures")}
+            return Report(rows=rows, **head)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a warpwave benchmark report ({type(error).__name__}: {error})") from error
+    raise ValueError(f"{path} has format version {version!r}, and this warpwave reads version {FORMAT_VERSION}")
+
+
+def higher_is_better(unit: str) -> bool:
+    """Rates are better high; times, sizes and counts are better low."""
+    return unit.endswith("/s")
+
+
+def one_line(text: str, limit: int = 600) -> str:
+    """`text` on one line. A long one keeps both ends, since a compiler puts its verdict last."""
+    text = " ".join(text.split())
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def _worst(ratios: list[float], unit: str) -> float:
+    return min(ratios) if higher_is_better(unit) else max(ratios)
+
+
+def _read_row(results: dict[str, dict[str, Any]], **rest: Any) -> Row:
+    return Row(results={name: Result(**result) for name, result in results.items()}, **rest)

@@ -1,0 +1,88 @@
+"""Measure warpwave beside PyTorch's kernels on this GPU."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+SECTIONS = ("dense", "packed", "host", "memory", "compiles")
+DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK")
+
+    def benchmark(name: str, about: str) -> Callable[..., None]:
+        subparser = benchmarks.add_parser(name, help=about, description=about)
+
+        def option(flag: str, default: Any, meaning: str, **how: Any) -> None:
+            nargs = "+" if isinstance(default, tuple) else None
+            subparser.add_argument(flag, default=default, nargs=nargs, help=f"{meaning} ({_words(default)})", **how)
+
+        option("--output", "bench-results", "the folder for the results", type=Path, metavar="DIR")
+        return option
+
+    option = benchmark("attention", "attention alone: speed, host time, memory and compiles")
+    option("--only", SECTIONS, "the sections to run", choices=SECTIONS, metavar="SECTION")
+    option("--dims", (64, 128), "head dims", type=_at_least(1), metavar="N")
+    option("--lengths", (1024, 4096, 16384), "the dense section's lengths", type=_at_least(64), metavar="N")
+    option("--dtype", "bf16", "the type of q, k and v", choices=DTYPES)
+    option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
+
+    option = benchmark("step", "one LoRA training step of a model shaped like Llama-3-8B")
+    option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
+    option("--tokens", 8192, "the length of the sequence", type=_at_least(64), metavar="N")
+
+
+def run(args: argparse.Namespace) -> int:
+    return {"attention": _attention, "step": _step}[args.benchmark](args)
+
+
+def _attention(args: argparse.Namespace) -> int:
+    import torch
+
+    from warpwave.bench.attention import AttentionBench
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+    from warpwave.runtime.backends import BACKENDS
+
+    for name in args.backends:
+        if name not in BACKENDS:
+            raise ValueError(f"--backends got {name!r}; the backends are {', '.join(BACKENDS)}")
+    meter = Meter()
+    backends = [name for name in BACKENDS if name in args.backends]
+    dtype = getattr(torch, DTYPES[args.dtype])
+    bench = AttentionBench(meter, backends, sorted(set(args.dims)), sorted(set(args.lengths)), dtype)
+    sections = {name: getattr(bench, name) for name in args.only}
+    command = _command(args, "only", "dims", "lengths", "dtype", "backends")
+    return record("attention", command, sections, meter.device, args.output)
+
+
+def _step(args: argparse.Namespace) -> int:
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+
+    meter = Meter()  # Before Transformers takes seconds to import.
+    from warpwave.bench.step import step_rows
+
+    sections = {"step": partial(step_rows, meter, args.layers, args.tokens)}
+    return record("step", _command(args, "layers", "tokens"), sections, meter.device, args.output)
+
+
+def _command(args: argparse.Namespace, *options: str) -> str:
+    """The command that repeats this run, defaults spelled out. The output folder is left out: reports get shared."""
+    return " ".join([f"warpwave bench {args.benchmark}", *(f"--{o} {_words(getattr(args, o))}" for o in options)])
+
+
+def _words(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return int(text)
+
+    return integer

@@ -1,0 +1,39 @@
+"""Stand-ins that let the benchmarks run on a CPU."""
+
+import torch
+
+import warpwave as ww
+from warpwave.bench.meter import Meter
+
+TINY_LLAMA = {
+    "vocab_size": 128,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.11,  # Gives scores as wide as the full-size model has.
+}
+
+
+class FakeMeter(Meter):
+    """Runs the work once and gives fixed readings."""
+
+    def __init__(self):
+        self.device = torch.device("cpu")
+        self.timed = []  # What each piece of timed work returned.
+
+    def device_seconds(self, work):
+        self.timed.append(work())
+        return [1e-6]
+
+    host_seconds = wall_seconds = device_seconds
+
+    def memory_bytes(self, work):
+        work()
+        return 2**30, 3 * 2**30
+
+
+def replace_attention(monkeypatch, change):
+    """Pass every output of `ww.attention` through `change`."""
+    real = ww.attention
+    monkeypatch.setattr(ww, "attention", lambda *args, **options: change(real(*args, **options)))

@@ -1,0 +1,77 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.bench.fakes import FakeMeter
+from warpwave.bench import meter
+from warpwave.bench.meter import Meter, take_turns
+
+
+@pytest.mark.parametrize("names", ["a", "ab", "abc", "abcde"])
+def test_everyone_goes_first_equally_often(names):
+    order = []
+    take_turns({name: lambda name=name: order.append(name) or [1.0] for name in names}, rounds=4)
+    firsts = Counter(order[:: len(names)])
+    assert set(firsts) == set(names)
+    assert len(set(firsts.values())) == 1
+    assert firsts.total() >= 4
+
+
+def test_one_slow_sample_does_not_move_the_result():
+    samples = iter([[900.0, 2.0], [2.0, 2.0]])
+    assert take_turns({"a": lambda: next(samples)}, rounds=2) == {"a": 2.0}
+    assert take_turns({}) == {}
+
+
+def test_the_device_clock_times_the_work_but_not_the_flush_or_the_head_start(monkeypatch):
+    log = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            log.append("event")
+
+        def elapsed_time(self, end):
+            assert log[-1] == "wait"
+            return 3.0
+
+    monkeypatch.setattr(meter, "FLUSH_BYTES", 16)
+    monkeypatch.setattr(torch.Tensor, "zero_", lambda self: log.append("flush"))
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("sleep"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
+    assert Meter.device_seconds(FakeMeter(), lambda: log.append("work")) == [0.003] * meter.CALLS_A_TURN
+    assert log == ["sleep", *["flush", "event", "work", "event"] * meter.CALLS_A_TURN, "wait"]
+
+
+@pytest.mark.parametrize(("clock", "seconds"), [(Meter.host_seconds, 1), (Meter.wall_seconds, 1001)])
+def test_only_the_wall_clock_waits_for_the_gpu(monkeypatch, clock, seconds):
+    spent = []
+    monkeypatch.setattr(meter.time, "perf_counter", lambda: sum(spent))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: spent.append(1000))
+    assert clock(FakeMeter(), lambda: spent.append(1)) == [seconds]
+
+
+def test_a_compile_is_counted_even_from_the_disk_cache(tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    source = tmp_path / "empty.ttir"
+    source.write_text("module {\n  tt.func public @empty() {\n    tt.return\n  }\n}\n")
+
+    def work():
+        for _ in range(2):
+            triton.compile(str(source), target=GPUTarget("cuda", 80, 32))
+
+    assert FakeMeter().compiles(work) == 2
+    assert triton.knobs.compilation.listener is None
+
+
+@pytest.mark.gpu
+def test_the_memory_gauge_sees_a_passing_allocation():
+    before, peak = Meter().memory_bytes(lambda: torch.empty(1 << 26, dtype=torch.int8, device="cuda"))
+    assert 1 << 26 <= peak - before < 1 << 27

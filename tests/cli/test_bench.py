@@ -1,0 +1,95 @@
+from functools import partial
+
+import pytest
+import torch
+
+from tests.bench.fakes import TINY_LLAMA, FakeMeter, replace_attention
+from warpwave.bench import attention, meter
+from warpwave.bench.results import read_report
+from warpwave.cli.main import main
+
+SMALL = ["bench", "attention", "--dims", "16", "--lengths", "64"]
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(meter, "Meter", FakeMeter)
+    monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=64, width=16))
+
+
+@pytest.mark.parametrize("benchmark_name", ["attention", "step"])
+def test_with_no_gpu_it_says_so_in_one_line(monkeypatch, capsys, tmp_path, benchmark_name):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", benchmark_name, "--output", str(tmp_path / "out")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "need a GPU" in line
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("option", [["--dims", "0"], ["--lengths", "8"], ["--lengths", "1k"], ["--only", "all"]])
+def test_a_bad_option_is_named(capsys, option):
+    with pytest.raises(SystemExit):
+        main(["bench", "attention", *option])
+    assert f"argument {option[0]}" in capsys.readouterr().err
+
+
+def test_an_unknown_backend_is_named(capsys):
+    assert main(["bench", "attention", "--backends", "ampere"]) == 1
+    assert "'ampere'" in capsys.readouterr().err
+
+
+def test_the_recorded_command_repeats_the_run_and_names_no_folder(on_cpu, tmp_path):
+    options = ["--only", "memory", "packed", "--dtype", "fp16", "--backends", "reference"]
+    assert main([*SMALL, *options, "--output", str(tmp_path / "a")]) == 0
+    report = read_report(tmp_path / "a/attention.json")
+    assert {(row.section, row.case["dtype"]) for row in report.rows} == {("memory", "float16"), ("packed", "float16")}
+    assert str(tmp_path) not in (tmp_path / "a/attention.json").read_text()
+    assert main([*report.command.split()[1:], "--output", str(tmp_path / "b")]) == 0
+    assert read_report(tmp_path / "b/attention.json").rows == report.rows
+
+
+def test_a_wrong_result_fails_the_command(on_cpu, monkeypatch, capsys, tmp_path):
+    replace_attention(monkeypatch, lambda out: out.flip(1))
+    assert main([*SMALL, "--only", "memory", "--backends", "reference", "--output", str(tmp_path)]) == 1
+    assert "reference, memory, dim 16, length 64, causal: wrong" in capsys.readouterr().err
+
+
+def test_measuring_none_of_our_backends_fails_the_command(on_cpu, capsys, tmp_path):
+    assert main([*SMALL, "--only", "memory", "--backends", "hopper", "--output", str(tmp_path)]) == 1
+    assert "none of the chosen backends" in capsys.readouterr().err
+
+
+def test_an_unusable_folder_is_reported_before_anything_is_measured(on_cpu, capsys, tmp_path):
+    (tmp_path / "file").touch()
+    assert main([*SMALL, "--output", str(tmp_path / "file")]) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+
+
+def test_step_writes_its_report(on_cpu, monkeypatch, tmp_path):
+    pytest.importorskip("peft")
+    from warpwave.bench import step
+
+    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    monkeypatch.setattr(step, "step_rows", partial(step.step_rows, shape=TINY_LLAMA))
+    assert main(["bench", "step", "--layers", "1", "--tokens", "64", "--output", str(tmp_path)]) == 0
+    assert [row.unit for row in read_report(tmp_path / "step.json").rows] == ["nats", "tokens/s", "GiB"]
+
+
+@pytest.mark.gpu
+def test_attention_on_the_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=512))
+    monkeypatch.setattr(attention, "SWEEPS", {"first sweep": ((2, 200),), "second sweep": ((3, 333),)})
+    assert main(["bench", "attention", "--dims", "128", "--lengths", "256", "--output", str(tmp_path)]) == 0
+    report = read_report(tmp_path / "attention.json")
+    assert report.machine["gpu"]
+    assert {row.section for row in report.rows} == {"dense", "packed", "host", "memory", "compiles"}
+    assert all(row.results["portable"].value > 0 for row in report.rows if row.section != "compiles")
+
+
+@pytest.mark.gpu
+def test_step_on_the_gpu(tmp_path):
+    pytest.importorskip("peft")
+    assert main(["bench", "step", "--layers", "1", "--tokens", "256", "--output", str(tmp_path)]) == 0
+    for row in read_report(tmp_path / "step.json").rows:
+        assert [result.value > 0 for result in row.results.values()] == [True, True]
