@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers.utils import output_capturing
+
 # Read by the attention layer.
 _USED = frozenset({"cu_seq_lens_k", "cu_seq_lens_q", "position_ids", "seq_idx"})
 
@@ -55,3 +57,13 @@ def check(module: object, dropout: float, keywords: dict[str, Any]) -> None:
         else:
             problem = f"was given the keyword {name}, which warpwave does not know"
         raise NotImplementedError(f'{type(module).__name__} {problem}; use attn_implementation="eager"')
+
+
+def check_outputs() -> None:
+    """Raise if this forward is collecting attention weights. GPT-2 drops `output_attentions` before its layers."""
+    collector = getattr(output_capturing, "_active_collector", None)  # Private, so a later release may lack it.
+    collected = None if collector is None else collector.get()
+    if collected is not None and "attentions" in collected:
+        raise NotImplementedError(
+            'warpwave cannot return attention weights (output_attentions); use attn_implementation="eager"'
+        )

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from warpwave.compat.transformers import _documents, _strips
+from warpwave.compat.transformers import _documents, _keywords, _search, _strips
 from warpwave.compat.transformers._carrier import Band, Spans, pack
-from warpwave.compat.transformers._patterns import Pattern, recognise
+from warpwave.compat.transformers._patterns import Pattern, is_intersection, recognise
 
 
 def build_mask(
@@ -29,6 +29,7 @@ def build_mask(
     whole sequence, in which the first query is token `q_offset` (a tensor under a static cache) and the first key is
     token `kv_offset`.
     """
+    _keywords.check_outputs()
     pattern = recognise(mask_function)
     if use_vmap and pattern is not None and pattern.documents:
         pattern = None  # The model made part of this function, so its document numbers may be in any order (ESMC).
@@ -40,8 +41,9 @@ def build_mask(
     valid = None if attention_mask is None else _valid_keys(attention_mask, kv_offset, kv_length)
     if pattern is not None:
         first, end = _closed_form(pattern, own_key, kv_offset, kv_length)
-        if valid is not None:
-            first, end = _trim_padding(first, end, valid)
+    elif torch.compiler.is_compiling() and not use_vmap and is_intersection(mask_function):
+        # Without `use_vmap` every part is one of Transformers' own, and each allows a run about the query's key.
+        first, end = _search.around_own_key(mask_function, batch_size, own_key, kv_offset, kv_length)
     else:
 
         def strip(start: int, stop: int) -> torch.Tensor:
@@ -59,6 +61,8 @@ def build_mask(
 
         keys = own_key.new_ones((1, kv_length), dtype=torch.bool) if valid is None else valid
         first, end = _strips.scan(strip, batch_size, q_length, keys, "the model's mask function")
+    if valid is not None:
+        first, end = _trim_padding(first, end, valid)
     return pack(Spans(first, end, valid, own_key[:, :1]), device)
 
 
@@ -82,8 +86,7 @@ def _valid_keys(padding_mask: torch.Tensor, kv_offset: int, kv_len: int) -> torc
 def _closed_form(
     pattern: Pattern, own_key: torch.Tensor, kv_offset: int, kv_len: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    # While compiling, Transformers adds documents to every mask in case there are some, so they prove nothing.
-    if pattern.chunks and pattern.documents and not torch.compiler.is_compiling():
+    if pattern.chunks and pattern.documents:
         raise NotImplementedError(_documents.CHUNKS_REFUSAL)
     left, right = pattern.band()
     first = torch.zeros_like(own_key) if left is None else own_key - left

@@ -40,13 +40,22 @@ def recognise(mask_function: Callable) -> Pattern | None:
     return pattern if _add(pattern, mask_function) else None
 
 
+def is_intersection(mask_function: Callable) -> bool:
+    return getattr(mask_function, "__code__", None) is _INTERSECTION
+
+
 def _add(pattern: Pattern, function: Callable) -> bool:
+    if function is stock.bidirectional_mask_function:
+        return True
+    if function is stock.causal_mask_function:
+        pattern.rights.append(0)
+        return True
+    if torch.compiler.is_compiling():  # It cannot read a closure's cells.
+        return False
     code = getattr(function, "__code__", None)
     if code is _INTERSECTION:
         return all(_add(pattern, part) for part in _captured(function, "mask_functions"))
-    if code is stock.causal_mask_function.__code__:
-        pattern.rights.append(0)
-    elif code is _WINDOW:
+    if code is _WINDOW:
         pattern.lefts.append(_captured(function, "sliding_window") - 1)  # This window counts the query itself.
     elif code is _TWO_SIDED_WINDOW:
         reach = _captured(function, "sliding_window")
@@ -57,7 +66,7 @@ def _add(pattern: Pattern, function: Callable) -> bool:
     elif code is _DOCUMENTS:
         pattern.documents.append(_captured(function, "packed_sequence_mask"))
     else:
-        return code is stock.bidirectional_mask_function.__code__
+        return False
     return True
 
 

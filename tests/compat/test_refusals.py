@@ -1,0 +1,124 @@
+"""What warpwave cannot do for a model raises one line that names it."""
+
+import contextlib
+
+import pytest
+import torch
+import transformers as hf
+
+from tests.compat.models import VOCAB, build, packed_positions, tokens
+from warpwave.compat.transformers import register
+
+
+@contextlib.contextmanager
+def refused(cause, error=NotImplementedError):
+    with pytest.raises(error, match=cause) as caught:
+        yield
+    assert "\n" not in str(caught.value)
+
+
+def test_attention_dropout_is_refused_only_in_training(device):
+    model, ids = build("gpt2", device, attn_pdrop=0.1), tokens(1, 4, device)
+    assert model(ids).logits.isfinite().all()
+    with refused("dropout 0.1"):
+        model.train()(ids)
+
+
+@pytest.mark.parametrize(("family", "cause"), [("gemma2", "softcap"), ("gpt_oss", "sinks")])
+def test_a_feature_of_the_architecture_is_refused(family, cause, device):
+    with refused(cause):
+        build(family, device)(tokens(1, 4, device))
+
+
+def test_a_position_bias_is_refused(device):
+    register()
+    config = hf.T5Config(vocab_size=VOCAB, d_model=16, d_ff=16, num_layers=1, attn_implementation="warpwave")
+    with refused("position_bias"):
+        hf.T5EncoderModel(config).to(device).eval()(tokens(1, 4, device))
+
+
+@pytest.mark.parametrize("keyword", ["output_attentions", "head_mask", "sparsity_pattern"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])
+def test_a_keyword_that_we_would_not_act_on_is_refused(family, keyword, device):
+    with refused(keyword):
+        build(family, device)(tokens(1, 4, device), **{keyword: True})
+
+
+def test_keywords_that_ask_nothing_of_attention_pass(device):
+    model, ids = build("llama", device), tokens(1, 4, device)
+    idle = {"output_hidden_states": True, "output_attentions": False, "head_mask": None, "token_type_ids": ids * 0}
+    assert torch.equal(model(ids, labels=ids, num_items_in_batch=3, **idle).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause", "error"),
+    [
+        (lambda: torch.eye(4).bool() | torch.eye(4).bool().flip(0), "gap for query 0", NotImplementedError),
+        (lambda: torch.randn(4, 4), "bias", NotImplementedError),
+        (lambda: torch.zeros(2, 4, 4), r"shape \(1, 2, 4, 4\)", NotImplementedError),
+        (lambda: torch.zeros(4, 4, requires_grad=True), "gradient", NotImplementedError),
+        (lambda: torch.ones(4, 4, dtype=torch.int32), "int32", ValueError),
+    ],
+)
+def test_a_callers_mask_that_spans_cannot_express_is_refused(make, cause, error, device):
+    with refused(cause, error):
+        build("llama", device)(tokens(1, 4, device), attention_mask=make().view(1, -1, 4, 4).to(device))
+
+
+@pytest.mark.parametrize("family", ["bloom", "mpt", "falcon", "gpt_neo", "gptj"])
+def test_a_model_with_attention_of_its_own_is_refused_as_it_loads(family):
+    register()
+    with torch.device("meta"), refused("does not call Transformers' attention interface"):
+        hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family), attn_implementation="warpwave")
+
+
+@pytest.mark.parametrize("mask", [None, [[0, 1, 1, 1]]])
+def test_a_model_that_applies_our_mask_itself_fails(mask):
+    register()
+    model = hf.BloomForCausalLM(hf.BloomConfig(vocab_size=VOCAB, n_layer=1))
+    model.config._attn_implementation = "warpwave"  # Past the check at load.
+    with pytest.raises(RuntimeError, match="size"):
+        model(tokens(1, 4, "cpu"), attention_mask=mask and torch.tensor(mask))
+
+
+@pytest.mark.parametrize("route", ["position_ids", "cu_seq_lens"])
+def test_packing_under_chunked_attention_is_refused(route, device):
+    offsets = torch.tensor([0, 3, 9], device=device)
+    inputs = {
+        "position_ids": {"position_ids": packed_positions([[3, 6]], device), "use_cache": False},
+        "cu_seq_lens": {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
+    }[route]
+    with refused("chunked attention"):
+        build("llama4_text", device)(tokens(1, 9, device), **inputs)
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_packing_after_cached_tokens_is_refused(static, device, monkeypatch):
+    monkeypatch.setenv("WARPWAVE_CHECK", "1")
+    model, ids = build("llama", device), tokens(1, 5, device)
+    cache = hf.StaticCache(model.config, max_cache_len=16) if static else hf.DynamicCache()
+    with torch.no_grad():
+        model(ids, past_key_values=cache)
+        with refused("already holds tokens"):
+            model(ids, past_key_values=cache, position_ids=torch.tensor([[5, 6, 0, 1, 2]], device=device))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "cause", "error"),
+    [
+        ([0, 2, 6], None, "both be given", ValueError),
+        ([0, 2, 6], [0, 3, 6], "cu_seq_lens_k to equal", NotImplementedError),
+        ([0, 2, 9], [0, 2, 9], "rise from 0 to 6", ValueError),
+        ([0, 4, 2, 6], [0, 4, 2, 6], "rise from 0 to 6", ValueError),
+    ],
+)
+def test_wrong_cu_seq_lens_are_refused(queries, keys, cause, error, device, monkeypatch):
+    monkeypatch.setenv("WARPWAVE_CHECK", "1")
+    queries, keys = torch.tensor(queries, device=device), keys and torch.tensor(keys, device=device)
+    with refused(cause, error):
+        build("llama", device)(tokens(1, 6, device), cu_seq_lens_q=queries, cu_seq_lens_k=keys)
+
+
+def test_continuous_batching_is_refused(device):
+    with refused(r"paged\|warpwave", ValueError):
+        build("llama", device).set_attn_implementation("paged|warpwave")
