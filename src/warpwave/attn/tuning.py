@@ -11,6 +11,7 @@ class Tiles(NamedTuple):
     warps: int  # On hopper, those of the consumers.
     stages: int
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
+    variant: int = 0
 
     def __str__(self) -> str:
         return f"{self.block_q} queries x {self.block_kv} keys, {self.warps} warps, {self.stages} stages"

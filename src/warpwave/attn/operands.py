@@ -1,0 +1,194 @@
+"""What the kernels are told about a problem: a `Spec` that shapes their code, and operands that do not."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warpwave.attn.problem import Axes, Problem, axes
+from warpwave.attn.tuning import Tiles
+from warpwave.runtime.target import Target
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def tile_width(dim: int) -> int:
+    """The width of a tile that holds `dim` values: a power of two, and no less than a matrix instruction's."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The facts that change generated code. No length is among them."""
+
+    block_q: int
+    block_kv: int
+    stages: int
+    qk_dim: int
+    v_dim: int
+    qk_width: int  # of a tile
+    v_width: int
+    left: bool  # whether the window has this bound
+    right: bool
+    unit: int  # Strides count in this many elements, which tells the compiler how loads are aligned.
+    wide: bool  # whether offsets inside a tile need 64 bits
+    variant: int = 0
+
+
+class Divisor(NamedTuple):
+    """n // value is n * factor >> shift for 0 <= n < 2**31, at a tenth of the cost of a GPU's integer division."""
+
+    value: int
+    factor: int
+    shift: int
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        shift = 31 + (value - 1).bit_length()
+        return cls(value, cdiv(1 << shift, value), shift)
+
+
+class Sizes(NamedTuple):
+    q_rows: int  # of the tensor; a sequence may have fewer
+    kv_rows: int
+    q_heads: int
+    group: Divisor  # query heads for each kv head
+    left: int
+    right: int
+    bottom_right: int
+    shift: int  # of the diagonal, from the position offsets
+    scale: float
+    scale_log2: float
+
+
+class Strides(NamedTuple):
+    """In `Spec.unit`s. The last axis is contiguous."""
+
+    batch: int
+    row: int
+    head: int
+
+
+class SpanStrides(NamedTuple):
+    """Of one tensor of a `KeySpans`."""
+
+    sequence: int
+    position: int
+    width: int
+
+
+class Order(NamedTuple):
+    """The order in which programs take tiles. A lane is one head of one batch row, or of every sequence."""
+
+    units: int  # A unit is `run` tiles that one program takes in a row.
+    run: int  # 2 joins a long causal tile and a short one into units of equal work.
+    tiles: Divisor  # in a lane
+    section: Divisor  # lanes that advance together, longest tiles first
+    heads: Divisor
+    share: int  # query heads that a lane covers
+
+
+class Pass(NamedTuple):
+    """One sweep over tiles of queries, or of keys."""
+
+    spec: Spec
+    order: Order
+    grid: int
+
+
+def has_table(problem: Problem) -> bool:
+    """Whether the tiles depend on values that only the device knows."""
+    return any(x is not None for x in problem.indices)
+
+
+def stride_unit(problem: Problem) -> int:
+    return math.gcd(8, problem.q.dim, problem.v.dim)
+
+
+def contiguous(problem: Problem, shape: Axes) -> tuple[int, ...]:
+    """The strides of a new tensor in the caller's layout."""
+    sizes = problem.laid_out(shape)
+    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+
+def strides_of(problem: Problem, shape: Axes, given: Sequence[int] | None = None) -> Strides | None:
+    """The strides of a tensor, contiguous if none are given; None if it must be copied to be read in vectors."""
+    given = axes(problem.options.layout, given or contiguous(problem, shape), no_batch=0)
+    *outer, last = (stride if size > 1 else 0 for stride, size in zip(given, shape, strict=True))
+    unit = stride_unit(problem)
+    if (shape.dim > 1 and last != 1) or any(stride % unit for stride in outer):
+        return None
+    return Strides(*(stride // unit for stride in outer))
+
+
+def new_strides(problem: Problem, shape: Axes) -> Strides:
+    strides = strides_of(problem, shape)
+    assert strides is not None
+    return strides
+
+
+def sizes_of(problem: Problem) -> Sizes:
+    q, k, options = problem.q, problem.k, problem.options
+    group, shift = Divisor.of(q.head // k.head), options.q_offset - options.kv_offset
+    window = (options.left or 0, options.right or 0, int(options.bottom_right), shift)
+    return Sizes(q.row, k.row, q.head, group, *window, problem.scale, problem.scale * math.log2(math.e))
+
+
+def span_strides(problem: Problem) -> tuple[SpanStrides, ...]:
+    return tuple(
+        SpanStrides(0, 0, 0) if x is None else SpanStrides(x.strides[0] * (x.shape[0] > 1), x.strides[1], x.shape[1])
+        for x in problem.indices[-3:]
+    )
+
+
+def spec_of(problem: Problem, tiles: Tiles, strides: Sequence[Strides]) -> Spec:
+    dims, options, unit = (problem.q.dim, problem.v.dim), problem.options, stride_unit(problem)
+    wide = max(x.row for x in strides) * unit * max(tiles.block_q, tiles.block_kv) >= 2**31
+    window = (options.left is not None, options.right is not None)
+    widths = (tile_width(dims[0]), tile_width(dims[1]))
+    return Spec(tiles.block_q, tiles.block_kv, tiles.stages, *dims, *widths, *window, unit, wide, tiles.variant)
+
+
+def table_slots(problem: Problem, shape: Axes, block: int) -> int:
+    """An upper bound on the tiles of all sequences, which depends on no length."""
+    return shape.row // block + problem.sequences if problem.packed else shape.batch * cdiv(shape.row, block)
+
+
+def group_splits(problem: Problem, target: Target, block_kv: int) -> int:
+    """Among how many programs the query heads of a group are shared out for dk and dv, so that they fill the GPU."""
+    k = problem.k
+    group, programs = problem.q.head // k.head, k.batch * k.head * cdiv(k.row, block_kv)
+    return next((n for n in range(1, group) if group % n == 0 and programs * n >= 3 * target.units), group)
+
+
+def split_heads(problem: Problem, splits: int) -> tuple[Axes, Axes]:
+    """The shapes of dk and dv while each kv head has `splits` partial sums."""
+    heads = problem.k.head * splits
+    return problem.k._replace(head=heads), problem.v._replace(head=heads)
+
+
+def pass_of(problem: Problem, target: Target, spec: Spec, *, splits: int = 0, persistent: bool = False) -> Pass:
+    """A sweep over the queries, or with `splits` over the keys. `persistent` programs take many tiles each."""
+    q, k = problem.q, problem.k
+    own, other, block, heads = (k, q, spec.block_kv, k.head * splits) if splits else (q, k, spec.block_q, q.head)
+    tabled = has_table(problem)
+    lanes, tiles = (heads, table_slots(problem, own, block)) if tabled else (q.batch * heads, cdiv(own.row, block))
+    if lanes * tiles >= 2**31:
+        raise NotImplementedError(f"this call has {lanes * tiles} tiles; the limit is 2**31")
+
+    def ordered(run: int, section: int, programs: int) -> Pass:
+        units = lanes * tiles // run
+        order = Order(units, run, Divisor.of(tiles), Divisor.of(section), Divisor.of(heads), q.head // heads)
+        return Pass(spec, order, min(units, programs))
+
+    if not (tabled or spec.left or spec.right):
+        return ordered(1, 1, target.units if persistent else 2**31)
+    pairs = lanes * tiles // 2
+    if persistent and not tabled and lanes % 2 == 0 and pairs >= 0.9 * target.units * cdiv(pairs, target.units):
+        return ordered(2, 1, target.units)
+    # Unequal tiles are left to the hardware to deal out, longest first among as many lanes as half the L2 holds.
+    lane_bytes = 2 * other.row * (q.dim + problem.v.dim) * other.head / heads
+    most = min(max(int(target.l2_bytes / 2 / lane_bytes), 1), lanes, 256)
+    return ordered(1, next(n for n in range(most, 0, -1) if lanes % n == 0), 2**31)

@@ -1,0 +1,124 @@
+"""The backward pass, as two kernels that need no atomics: dq, which also leaves each query's statistics, then dk and dv."""
+
+import triton
+import triton.language as tl
+
+from warpwave.attn.operands import Order, Sizes
+from warpwave.attn.tiles import memory, ranges, schedule, scores, sequence, softmax
+from warpwave.attn.tiles.scores import Spans
+
+
+@triton.jit(do_not_specialize_on_alignment=["lse", "dlse", "first", "end", "valid"])
+def portable_dq(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    douts: tl.tensor,
+    outs: tl.tensor,
+    dqs: tl.tensor,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    statistics: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    valid: tl.tensor,
+    strides: tl.tuple,
+    span_strides: tl.tuple,
+    sizes: Sizes,
+    order: Order,
+    SPEC: tl.constexpr,
+) -> None:
+    """dq for one tile of queries."""
+    tile, head, kv_head = schedule.locate(0, table, order, sizes, SPEC.block_q, False)
+    if tile.q_len == 0:
+        return
+    spans = Spans(first, end, valid, span_strides)
+    blocks = ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC)
+    k_rows = memory.key_rows(keys, strides[1], tile, kv_head, SPEC)
+    v_rows = memory.key_rows(values, strides[2], tile, kv_head, SPEC)
+    q_rows = memory.query_rows(queries, strides[0], tile, head, SPEC)
+    dout_rows = memory.query_rows(douts, strides[3], tile, head, SPEC)
+    out_rows = memory.query_rows(outs, strides[4], tile, head, SPEC)
+    q = memory.load(q_rows, tile.first, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width)
+    dout = memory.load(dout_rows, tile.first, SPEC.block_q, SPEC.v_dim, SPEC.v_width)
+    out = memory.load(out_rows, tile.first, SPEC.block_q, SPEC.v_dim, SPEC.v_width)
+    q_idx = tile.first + tl.arange(0, SPEC.block_q)
+    row = sequence.statistics_offset(tile, head, sizes) + q_idx
+    lse_log2, delta = memory.save_statistics(statistics, out, dout, lse, dlse, row, q_idx < tile.q_len)
+    dq = tl.zeros([SPEC.block_q, SPEC.qk_width], tl.float32)
+
+    for EDGE in tl.static_range(2):
+        if EDGE:
+            kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+        for n in range(ranges.count(blocks, EDGE)):
+            at = ranges.nth(blocks, n, EDGE) * SPEC.block_kv
+            k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
+            v = memory.load(v_rows, at, SPEC.block_kv, SPEC.v_dim, SPEC.v_width, EDGE)
+            s = tl.dot(q, k.T, input_precision="ieee")
+            dp = tl.dot(dout, v.T, input_precision="ieee")
+            p = softmax.weights(s, lse_log2[:, None], sizes.scale_log2, q.dtype)
+            if EDGE:
+                kv_idx = at + tl.arange(0, SPEC.block_kv)[None, :]
+                p = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), p, 0.0)
+            dq = tl.dot(softmax.score_gradient(p, dp, delta[:, None]).to(k.dtype), k, dq, input_precision="ieee")
+
+    memory.store(memory.query_rows(dqs, strides[5], tile, head, SPEC), tile.first, dq * sizes.scale, SPEC.qk_dim)
+
+
+@triton.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
+def portable_dkdv(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    douts: tl.tensor,
+    dks: tl.tensor,
+    dvs: tl.tensor,
+    statistics: tl.tensor,
+    table: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    valid: tl.tensor,
+    strides: tl.tuple,
+    span_strides: tl.tuple,
+    sizes: Sizes,
+    order: Order,
+    SPEC: tl.constexpr,
+) -> None:
+    """dk and dv for one tile of keys, summed over its query heads. Scores are transposed: keys by queries."""
+    tile, head, kv_head = schedule.locate(0, table, order, sizes, SPEC.block_kv, True)
+    if tile.kv_len == 0:
+        return
+    spans = Spans(first, end, valid, span_strides)
+    blocks = ranges.query_blocks(tile, sizes, SPEC)
+    k_rows = memory.key_rows(keys, strides[1], tile, kv_head, SPEC)
+    v_rows = memory.key_rows(values, strides[2], tile, kv_head, SPEC)
+    k = memory.load(k_rows, tile.first, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width)
+    v = memory.load(v_rows, tile.first, SPEC.block_kv, SPEC.v_dim, SPEC.v_width)
+    kv_idx = tile.first + tl.arange(0, SPEC.block_kv)[:, None]
+    dk = tl.zeros([SPEC.block_kv, SPEC.qk_width], tl.float32)
+    dv = tl.zeros([SPEC.block_kv, SPEC.v_width], tl.float32)
+
+    for EDGE in tl.static_range(2):
+        for member in range(order.share):
+            q_head = head * order.share + member
+            q_rows = memory.query_rows(queries, strides[0], tile, q_head, SPEC)
+            dout_rows = memory.query_rows(douts, strides[3], tile, q_head, SPEC)
+            pairs = statistics + 2 * sequence.statistics_offset(tile, q_head, sizes)
+            for n in range(ranges.count(blocks, EDGE)):
+                at = ranges.nth(blocks, n, EDGE) * SPEC.block_q
+                q_idx = at + tl.arange(0, SPEC.block_q)
+                q = memory.load(q_rows, at, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width, EDGE)
+                dout = memory.load(dout_rows, at, SPEC.block_q, SPEC.v_dim, SPEC.v_width, EDGE)
+                lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE)
+                s = tl.dot(k, q.T, input_precision="ieee")
+                dp = tl.dot(v, dout.T, input_precision="ieee")
+                p = softmax.weights(s, lse_log2[None, :], sizes.scale_log2, q.dtype)
+                if EDGE:
+                    kv_first, kv_end = scores.bounds(q_idx[None, :], tile, spans, sizes, SPEC)
+                    p = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), p, 0.0)
+                dv = tl.dot(p.to(q.dtype), dout, dv, input_precision="ieee")
+                dk = tl.dot(softmax.score_gradient(p, dp, delta[None, :]).to(q.dtype), q, dk, input_precision="ieee")
+
+    memory.store(memory.key_rows(dks, strides[4], tile, head, SPEC), tile.first, dk * sizes.scale, SPEC.qk_dim)
+    memory.store(memory.key_rows(dvs, strides[5], tile, head, SPEC), tile.first, dv, SPEC.v_dim)

@@ -1,0 +1,40 @@
+"""The launches of the portable backend. Each kernel's signature lists its buffers."""
+
+from typing import Any
+
+from warpwave.attn import operands
+from warpwave.attn.operands import Strides
+from warpwave.attn.plan import Plan
+from warpwave.attn.portable.backward import portable_dkdv, portable_dq
+from warpwave.attn.portable.forward import portable_forward
+from warpwave.attn.problem import Axes, Problem
+from warpwave.runtime.launch import Launch
+
+
+def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
+    """`inputs` holds the strides of q, k and v."""
+    return _launch(portable_forward, "forward", problem, plan, inputs, (problem.out,))
+
+
+def dq(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
+    """`inputs` holds the strides of q, k, v and dout."""
+    return _launch(portable_dq, "dq", problem, plan, inputs, (problem.out, problem.q))
+
+
+def dkdv(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: int) -> Launch:
+    return _launch(portable_dkdv, "dkdv", problem, plan, inputs, operands.split_heads(problem, splits), splits)
+
+
+def _launch(
+    kernel: Any, name: str, problem: Problem, plan: Plan, inputs: tuple[Strides, ...], new: tuple[Axes, ...], splits: int = 0
+) -> Launch:
+    tiles = plan.tiles[name]
+    strides = (*inputs, *(operands.new_strides(problem, shape) for shape in new))
+    sweep = operands.pass_of(problem, plan.target, operands.spec_of(problem, tiles, strides), splits=splits)
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    if tiles.waves_per_eu:
+        options["waves_per_eu"] = tiles.waves_per_eu
+    if plan.target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv):
+        options["matrix_instr_nonkdim"] = 16
+    values = (strides, operands.span_strides(problem), operands.sizes_of(problem), sweep.order)
+    return Launch(kernel, sweep.grid, values, sweep.spec, options)

@@ -1,0 +1,59 @@
+"""The running softmax and its gradient. Log2 units stay inside this file."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+FLOOR = tl.constexpr(-1e30)
+"""Where a row's maximum starts. Being finite, it spares rows that have met no key from -inf minus -inf."""
+_LN2 = tl.constexpr(0.6931471805599453)
+_LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class Softmax(NamedTuple):
+    row_max: tl.tensor  # scaled, in log2 units; starts at FLOOR
+    row_sum: tl.tensor  # starts at 0
+
+
+@triton.jit
+def update(state: Softmax, s: tl.tensor, scale_log2: tl.tensor) -> tuple[Softmax, tl.tensor, tl.tensor]:
+    """Fold a tile of scores, -inf where masked, into the running softmax of its rows.
+
+    Returns the new state, the unnormalised weights, and the factor for each row of the output so far.
+    """
+    row_max = tl.maximum(state.row_max, tl.max(s, axis=1) * scale_log2)
+    # One fused multiply-add a score. It rounds unlike the maximum, which is harmless for scaled scores up to 1e8.
+    p = tl.exp2(s * scale_log2 - row_max[:, None])
+    rescale = tl.exp2(state.row_max - row_max)
+    return Softmax(row_max, state.row_sum * rescale + tl.sum(p, axis=1)), p, rescale
+
+
+@triton.jit
+def finish(state: Softmax) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that normalises each row of the output, and the LSE. A row that saw nothing gets 0 and -inf."""
+    return tl.where(state.row_sum == 0, 0.0, 1 / state.row_sum), (state.row_max + tl.log2(state.row_sum)) * _LN2
+
+
+@triton.jit
+def statistics(out: tl.tensor, dout: tl.tensor, lse: tl.tensor, dlse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The two numbers a query needs in the backward, for `weights` and `score_gradient`; zeros if it saw nothing."""
+    delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), axis=1) - dlse
+    blind = lse == float("-inf")
+    return tl.where(blind, 0.0, lse * _LOG2E), tl.where(blind, 0.0, delta)
+
+
+@triton.jit
+def weights(s: tl.tensor, lse_log2: tl.tensor, scale_log2: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The softmax again, from scores and a broadcast statistic. Masking is the caller's."""
+    exponent = s * scale_log2 - lse_log2
+    if DTYPE != tl.bfloat16:
+        # With scores near 1e8, rounding can leave this above 20. bfloat16 has the range, and saves the instruction.
+        exponent = tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return tl.exp2(exponent)
+
+
+@triton.jit
+def score_gradient(p: tl.tensor, dp: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """With respect to the scaled scores."""
+    return p * (dp - delta)
