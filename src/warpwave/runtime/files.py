@@ -24,9 +24,18 @@ def write_together(files: Mapping[Path, bytes | str]) -> None:
                 draft.write(data.encode() if isinstance(data, str) else data)
                 draft.flush()
                 os.fsync(draft.fileno())
-        for path in files:
-            os.replace(drafts[path], path)
+        try:
+            _rename_remaining(drafts)
+        except KeyboardInterrupt:
+            _rename_remaining(drafts)  # Stopping here would leave a mix of old files and new.
+            raise
     finally:
         for leftover in drafts.values():
             if leftover.exists():
                 leftover.unlink()
+
+
+def _rename_remaining(drafts: Mapping[Path, Path]) -> None:
+    for path, draft in drafts.items():
+        if draft.exists():
+            os.replace(draft, path)

@@ -1,0 +1,106 @@
+"""Loading a Transformers checkpoint, from a folder or the Hub, without unpickling it or running its code."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+# Model families have not agreed on a name for it.
+_ATTENTION_DROPOUTS = (
+    "attention_dropout",
+    "attention_dropout_prob",
+    "attention_probs_dropout_prob",
+    "attn_dropout",
+    "attn_pdrop",
+)
+
+
+def locate(model: str) -> str:
+    """A folder's absolute path, which a saved adapter can refer to from anywhere, or else the Hub id as it is."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        if not (path / "config.json").is_file():
+            raise ValueError(f"{model} is not a model folder: it has no config.json")
+        return str(path.resolve())
+    if path.is_file():
+        raise ValueError(f"the model must be a folder or a Hub id, but {model} is a file")
+    if not model or model.startswith((".", "~")) or path.is_absolute() or len(path.parts) > 2:
+        raise ValueError(f"model not found: there is no folder {model!r}")
+    return model
+
+
+def load_config(model: str) -> PreTrainedConfig:
+    local = Path(model).is_dir()
+    problem = f"cannot read the config of {model}" if local else f"model {model!r} not found as a folder or on the Hub"
+    with _explained(f"cannot load {model}", unreadable=problem):
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        # Transformers would load it on top of the model, and ours would then fit neither.
+        has_adapter = find_adapter_config_file(model) is not None
+    if has_adapter:
+        raise ValueError(f"{model} holds an adapter; give the base model instead")
+    if config.is_encoder_decoder:
+        raise ValueError(f"{model} is an encoder-decoder model; only causal language models can be fine-tuned")
+    return config
+
+
+def disable_attention_dropout(config: PreTrainedConfig) -> float:
+    """Set the config's attention dropout to 0, and return what it was."""
+    text_config = config.get_text_config()
+    rates = {name: rate for name in _ATTENTION_DROPOUTS if (rate := getattr(text_config, name, 0))}
+    for name in rates:
+        setattr(text_config, name, 0.0)
+    return max(rates.values(), default=0.0)
+
+
+def tokenize(model: str, documents: Sequence[str]) -> list[torch.Tensor]:
+    """Each document's ids under the model's tokenizer, closed by its end-of-text token."""
+    with _explained(f"cannot load the tokenizer of {model}"):
+        tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    # With no files to read, Transformers makes a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"cannot load the tokenizer of {model}: it has no tokenizer files")
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    tokenized = []
+    for start in range(0, len(documents), 1000):  # The tokenizer's own records take far more memory than the ids.
+        for ids in tokenizer(list(documents[start : start + 1000]), verbose=False)["input_ids"]:
+            tokenized.append(torch.tensor(ids if ids[-1:] == end else ids + end, dtype=torch.int32))
+    return [ids for ids in tokenized if len(ids) > 1]
+
+
+def load_weights(
+    model: str, config: PreTrainedConfig, attention: str, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    with _explained(f"cannot load {model}"):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            model,
+            config=config,
+            attn_implementation=attention,
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    network, loading = loaded
+    # Transformers fills these with random numbers and carries on.
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(f"{model} lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
+    return network
+
+
+@contextmanager
+def _explained(problem: str, unreadable: str | None = None) -> Iterator[None]:
+    """Turn the many exceptions, and paragraphs of advice, of the libraries that read a checkpoint into one line."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, NotImplementedError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if "trust_remote_code" in str(error):
+            reason = "it needs code from the checkpoint to be run, which warpwave never does"
+        raise ValueError(f"{unreadable if unreadable and isinstance(error, OSError) else problem}: {reason}") from error

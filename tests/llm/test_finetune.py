@@ -1,0 +1,217 @@
+import dataclasses
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.llm.tiny import save_model, sentences
+from warpwave.llm import packing, pretrained
+from warpwave.llm.finetune import finetune
+from warpwave.llm.settings import Settings
+
+QUICK = Settings(steps=6, length=64, batch=2, learning_rate=1e-2, rank=4)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def train(llama, tmp_path, device):
+    def train(model=llama, documents=None, output=tmp_path / "adapter", hooks=None, **changes):
+        settings = dataclasses.replace(QUICK, **changes)
+        return finetune(model, documents or sentences(), output, settings, device=device, **(hooks or {}))
+
+    return train
+
+
+@pytest.fixture
+def tolerance(device):
+    return 1e-4 if device == "cpu" else 5e-2  # A GPU trains in bf16.
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def held_out_loss_one_by_one(network, model):
+    """The held-out loss with no packing: each document in a forward pass of its own."""
+    _, held_out = packing.hold_out(pretrained.tokenize(str(model), sentences()), most=10_000)
+    assert len(held_out) > 3
+    with torch.no_grad():
+        losses = [network(input_ids=ids[None].long(), labels=ids[None].long()).loss for ids in held_out]
+    targets = torch.tensor([len(ids) - 1 for ids in held_out])
+    return float(torch.stack(losses) @ targets.float() / targets.sum())
+
+
+def test_training_lowers_the_held_out_loss_and_reports_how(train, device):
+    seen = []
+    report = train(hooks={"on_step": lambda *step: seen.append(step)})
+    assert report.loss_after < report.loss_before - 0.2
+    assert seen == [(step, 6, loss) for step, loss in enumerate(report.losses, start=1)]
+    assert len(report.losses) == 6
+    assert report.backend in (["reference"] if device == "cpu" else ["portable", "hopper"])
+    assert report.tokens_per_second > 0
+    assert report.peak_memory > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_plain_peft_loads_the_adapter_and_unpacked_documents_give_the_reported_losses(
+    train, family, tmp_path, tolerance, monkeypatch
+):
+    model = save_model(tmp_path / "model", family, max_position_embeddings=256)
+    monkeypatch.chdir(tmp_path)
+    report = train("model", length=256)  # One row holds all the held-out text, so no document is cut.
+    monkeypatch.chdir("/")
+    before = held_out_loss_one_by_one(AutoModelForCausalLM.from_pretrained(model), model)
+    after = held_out_loss_one_by_one(AutoPeftModelForCausalLM.from_pretrained(report.output), model)
+    assert after < before - 0.1
+    assert (report.loss_before, report.loss_after) == pytest.approx((before, after), abs=tolerance)
+
+
+@pytest.mark.parametrize("change", [{"attention": "sdpa"}, {"attention": "eager"}, {"checkpointing": True}], ids=str)
+def test_the_loss_curve_does_not_depend_on_how_it_is_computed(train, change, tolerance):
+    usual, other = train(), train(**change)
+    assert other.losses == pytest.approx(usual.losses, abs=tolerance)
+    assert other.backend == change.get("attention", usual.backend)
+
+
+def test_the_seed_changes_the_training_but_not_the_held_out_text(train):
+    first, second = train(steps=2), train(steps=2, seed=1)
+    assert first.losses != second.losses
+    assert first.loss_before == pytest.approx(second.loss_before, abs=1e-6)
+
+
+def test_attention_dropout_is_turned_off_and_said_to_be(train, tmp_path):
+    lines = []
+    train(save_model(tmp_path / "gpt2", "gpt2"), steps=1, hooks={"say": lines.append})
+    assert sum("attention dropout (0.1) is turned off" in line for line in lines) == 1
+
+
+@pytest.mark.parametrize("documents", [["Nothing but one short line."], [" ".join(sentences())]], ids=["tiny", "long"])
+def test_a_single_document_is_enough_with_the_default_settings(llama, tmp_path, documents, device):
+    report = finetune(llama, documents, tmp_path, device=device)
+    assert report.losses
+    assert report.loss_after != report.loss_before
+
+
+def test_saving_leaves_the_users_other_files_alone(train, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    train(output=tmp_path, steps=1)
+    train(output=tmp_path, steps=1, rank=2)
+    saved = contents(tmp_path)
+    assert saved.keys() == {"README.md", "adapter_config.json", "adapter_model.safetensors"}
+    assert saved["README.md"] == b"mine"
+    assert json.loads(saved["adapter_config.json"])["r"] == 2
+
+
+def test_an_interrupted_run_leaves_the_earlier_adapter_intact(train, monkeypatch):
+    output = train(steps=1).output
+    earlier = contents(output)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(rank=2, hooks={"on_step": interrupt})
+    assert contents(output) == earlier
+
+    outcomes = iter([os.fsync, interrupt])  # The weights are written, and the config is not.
+    monkeypatch.setattr(os, "fsync", lambda file: next(outcomes)(file))
+    with pytest.raises(KeyboardInterrupt):
+        train(rank=2, steps=1)
+    assert contents(output) == earlier
+
+
+def test_a_run_that_diverges_saves_nothing(train, tmp_path):
+    with pytest.raises(ValueError, match="loss became nan"):
+        train(learning_rate=1e30)
+    assert not (tmp_path / "adapter").exists()
+
+
+def test_running_out_of_memory_names_the_options_to_lower(train):
+    def overflow(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(MemoryError, match=r"--length \(64\) or --batch \(2\), or add --checkpointing"):
+        train(hooks={"on_step": overflow})
+
+
+def test_the_output_and_the_data_are_checked_before_the_weights_load(train, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(pretrained, "load_weights", lambda *_: pytest.fail("loaded the weights"))
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match="file is not a folder"):
+        train(output=tmp_path / "file" / "adapter")
+    with pytest.raises(ValueError, match="the model's own folder"):
+        train(output=llama)
+    with pytest.raises(ValueError, match="too little data"):
+        train(documents=["Hi"])
+    with pytest.raises(ValueError, match="length 129 is more than the 128 positions"):
+        train(length=129)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "error", "message"),
+    [
+        ("bloom", {}, NotImplementedError, "BloomForCausalLM"),
+        ("bert", {}, ValueError, "only causal language models"),
+        ("lfm2", {}, NotImplementedError, "lets one packed document see"),
+        ("llama", {"vocab_size": 100}, ValueError, "the model has only 100 tokens"),
+    ],
+)
+def test_a_model_that_would_train_wrongly_is_refused(train, tmp_path, family, overrides, error, message):
+    with pytest.raises(error, match=message):
+        train(save_model(tmp_path / "model", family, **overrides))
+
+
+def test_a_model_that_never_reaches_our_attention_is_refused(train, monkeypatch):
+    load = pretrained.load_weights
+    monkeypatch.setattr(pretrained, "load_weights", lambda model, config, _, *rest: load(model, config, "sdpa", *rest))
+    with pytest.raises(NotImplementedError, match="never reached"):
+        train()
+
+
+def pickle_the_weights(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def ask_to_run_code(folder):
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()")
+    (folder / "config.json").write_text('{"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}')
+
+
+def lose_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, folder / "fewer")
+    (folder / "fewer").replace(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "model not found"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot read the config"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "cannot load the tokenizer"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 5000), "cannot load"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "holds an adapter"),
+        (lose_a_weight, "lacks 1 weights .* model.norm.weight"),
+        (pickle_the_weights, "model.safetensors"),
+        (ask_to_run_code, "needs code from the checkpoint"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_in_one_line(train, llama, tmp_path, damage, message):
+    model = shutil.copytree(llama, tmp_path / "model")
+    damage(model)
+    with pytest.raises(ValueError, match=message) as refusal:
+        train(model)
+    assert "\n" not in str(refusal.value)
+    assert not (model / "ran").exists()
