@@ -94,22 +94,14 @@ def _prepare(
     embedding = network.get_input_embeddings()
     if isinstance(embedding, torch.nn.Embedding) and top_id >= embedding.num_embeddings:
         raise ValueError(f"the tokenizer gave id {top_id}, but the model has only {embedding.num_embeddings} tokens")
-    if settings.attention == "warpwave":
-        _check_reached(network, device)
-    check_isolation(network, embedding, device)
+    with watch() as watched:
+        check_isolation(network, embedding, device)
+    if settings.attention == "warpwave" and not watched.calls:
+        raise NotImplementedError(f"{type(network).__name__} computes attention itself and never reached warpwave's")
     if settings.checkpointing:
         network.gradient_checkpointing_enable({"use_reentrant": False})
     torch.manual_seed(settings.seed)
     return adapter.attach(network, settings.rank)
-
-
-@torch.no_grad()
-def _check_reached(network: torch.nn.Module, device: torch.device) -> None:
-    """Older models accept any attention implementation by name, and then run their own."""
-    with watch() as watched:
-        network(input_ids=torch.arange(16, device=device)[None], use_cache=False)
-    if not watched.calls:
-        raise NotImplementedError(f"{type(network).__name__} computes attention itself and never reached warpwave's")
 
 
 def _loss(adapted: PeftModel, batch: Batch, device: torch.device) -> torch.Tensor:
