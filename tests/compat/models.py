@@ -32,6 +32,7 @@ _SETTINGS = {
     },
     "bert": {"intermediate_size": 64, "attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0},
     "modernbert": {"intermediate_size": 64, "local_attention": 6, "global_attn_every_n_layers": 2},
+    "persimmon": {"intermediate_size": 64},
     "phimoe": {**_LLAMA, **_EXPERTS, "num_local_experts": 2, "sliding_window": WINDOW},
     "gemma2": {**_LLAMA, **_MIXED},
     "gemma3_text": {**_LLAMA, **_MIXED},

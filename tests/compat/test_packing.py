@@ -65,6 +65,11 @@ def test_explicit_marks_need_no_restart_of_positions(marks, device, quick_backen
     assert_documents_stay_apart(build("llama", device), rows, device, quick_backend, position_ids=None, **inputs)
 
 
+def test_cu_seq_lens_separate_a_model_that_withholds_its_positions(device, quick_backend):
+    rows = [[4, 7]]
+    assert_documents_stay_apart(build("persimmon", device), rows, device, quick_backend, **offsets(rows, device))
+
+
 def test_a_row_may_begin_inside_a_document(device, quick_backend):
     positions = torch.tensor([[5, 6, 7, 0, 1, 2, 3]], device=device)
     assert_documents_stay_apart(build("llama", device), [[3, 4]], device, quick_backend, position_ids=positions)

@@ -119,6 +119,18 @@ def test_wrong_cu_seq_lens_are_refused(queries, keys, cause, error, device, monk
         build("llama", device)(tokens(1, 6, device), cu_seq_lens_q=queries, cu_seq_lens_k=keys)
 
 
+@pytest.mark.parametrize("cause", ["cross-attention", "as many keys as queries"])
+def test_cu_seq_lens_are_refused_where_the_keys_are_other_tokens(cause, device):
+    model, ids = build("bert", device, is_decoder=True, add_cross_attention=True), tokens(1, 6, device)
+    offsets = torch.tensor([0, 2, 6], device=device)
+    if cause == "cross-attention":
+        inputs = {"encoder_hidden_states": torch.randn(1, 6, 128, device=device)}
+    else:
+        inputs = {"past_key_values": model(ids).past_key_values}
+    with refused(cause):
+        model(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **inputs)
+
+
 def test_continuous_batching_is_refused(device):
     with refused(r"paged\|warpwave", ValueError):
         build("llama", device).set_attn_implementation("paged|warpwave")

@@ -110,6 +110,13 @@ def test_lora_gradients_on_a_packed_batch_match_eager(family, targets, checkpoin
     assert seen.calls == (2 * LAYERS if checkpointing else LAYERS)
 
 
+def test_prefix_tuning_matches_eager(device, quick_backend):
+    peft = pytest.importorskip("peft")
+    adapter = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    model = peft.get_peft_model(build("llama", device), adapter).to(device)
+    assert_matches_eager(model, padded_run("left", [9, 5], device), backend=quick_backend)
+
+
 def test_autocast_over_float32_weights_matches_eager(device, quick_backend):
     # Rotary embedding leaves q and k in float32 while v is bfloat16.
     ids, mask = tokens(2, 33, device), padding_mask("left", [33, 20], device)
