@@ -17,7 +17,9 @@ _COMMON = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": None, "eos_to
 # Head dim 64, for hopper. Weights larger than the default make a wrong mask move the logits by a lot.
 _SIZES = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": LAYERS, "initializer_range": 0.08}
 _LLAMA = {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 64}
+# Every token takes both of two experts, so that rounding cannot change its route.
 _EXPERTS = {"num_experts_per_tok": 2, "experts_implementation": "eager"}
+_SMALL_EXPERTS = {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _SETTINGS = {
     "llama": _LLAMA,
@@ -33,7 +35,7 @@ _SETTINGS = {
     "bert": {"intermediate_size": 64, "attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0},
     "modernbert": {"intermediate_size": 64, "local_attention": 6, "global_attn_every_n_layers": 2},
     "persimmon": {"intermediate_size": 64},
-    "phimoe": {**_LLAMA, **_EXPERTS, "num_local_experts": 2, "sliding_window": WINDOW},
+    "qwen2_moe": {**_LLAMA, **_MIXED, **_EXPERTS, **_SMALL_EXPERTS, "num_experts": 2, "use_sliding_window": True},
     "gemma2": {**_LLAMA, **_MIXED},
     "gemma3_text": {**_LLAMA, **_MIXED},
     "gpt_oss": {**_LLAMA, **_MIXED, **_EXPERTS, "num_local_experts": 2},

@@ -126,7 +126,7 @@ def test_cu_seq_lens_are_refused_where_the_keys_are_other_tokens(cause, device):
     if cause == "cross-attention":
         inputs = {"encoder_hidden_states": torch.randn(1, 6, 128, device=device)}
     else:
-        inputs = {"past_key_values": model(ids).past_key_values}
+        inputs = {"past_key_values": model.bert(ids, use_cache=True).past_key_values}
     with refused(cause):
         model(ids, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, **inputs)
 

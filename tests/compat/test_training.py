@@ -38,7 +38,7 @@ def test_every_backend_serves_a_padded_batch(family, device, backend):
 
 
 @pytest.mark.parametrize("side", [None, "left"])
-@pytest.mark.parametrize("family", ["modernbert", "phimoe", "gemma3_text", "llama4_text"])
+@pytest.mark.parametrize("family", ["modernbert", "qwen2_moe", "gemma3_text", "llama4_text"])
 def test_windows_and_chunks_known_only_to_the_mask_match_eager(family, side, device, quick_backend):
     assert_matches_eager(build(family, device), padded_run(side, [19, 12], device), backend=quick_backend)
 
