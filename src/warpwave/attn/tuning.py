@@ -34,8 +34,8 @@ HOPPER = Table(
     "measured on an H100",
     ("forward", "backward"),
     {
-        64: (Tiles(192, 128, 12, 3), Tiles(64, 128, 8, 4)),
-        128: (Tiles(128, 128, 8, 2), Tiles(64, 128, 8, 3)),
+        64: (Tiles(192, 128, 12, 3, 0, 2), Tiles(64, 128, 8, 4, 0, 3)),
+        128: (Tiles(128, 128, 8, 2, 0, 2), Tiles(64, 128, 8, 3, 0, 4)),
     },
 )
 _SM90 = Table(

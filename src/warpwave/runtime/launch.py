@@ -1,6 +1,7 @@
 """A kernel launch with everything decided but its buffers. No torch types, so any framework can run one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -52,8 +53,8 @@ class Launch:
 
     def compile(self, buffers: Sequence[Any]) -> Any:
         """Compile for Triton's active driver, or find in its cache, a kernel that serves any value of the operands."""
-        operands = _unremarkable(self.operands)
-        return self.kernel.warmup(*self._described(buffers), *operands, self.spec, grid=(1,), **self.options)
+        args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
+        return self.kernel.warmup(*args, grid=(1,), **self.options)
 
     def _described(self, buffers: Sequence[Any]) -> Sequence[Any]:
         if not self.boxes:
@@ -78,6 +79,16 @@ def _unremarkable(value: Any) -> Any:
     if type(value) is int:
         return 3 if value in _INT32 else 2**32 + 3
     return value
+
+
+@functools.cache
+def _with_constant_fields(spec: Any) -> Any:
+    """Triton reads a constexpr's fields as plain ints, which it then refuses in a shape. Wrapped, they work anywhere."""
+    import triton.language as tl
+
+    if not dataclasses.is_dataclass(spec):
+        return spec
+    return type(spec)(**{name: tl.constexpr(value) for name, value in vars(spec).items()})
 
 
 class Queue(Protocol):

@@ -46,6 +46,13 @@ def nth(blocks: Reach, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def edges_first(blocks: Reach, n: tl.tensor) -> tl.tensor:
+    """The `n`th block of a sweep that takes all that need a mask, and then the rest."""
+    edges = count(blocks, True)
+    return tl.where(n < edges, nth(blocks, n, True), nth(blocks, n - edges, False))
+
+
+@triton.jit
 def _in_window(
     reach: Reach,
     first: tl.tensor,

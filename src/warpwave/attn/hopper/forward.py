@@ -1,0 +1,225 @@
+"""The forward pass: one warp loads, and each of two or three warpgroups attends 64 queries of the tile."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from warpwave.attn.hopper import pipeline
+from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
+from warpwave.attn.operands import Order, Sizes
+from warpwave.attn.tiles import ranges, schedule, scores, sequence, softmax
+from warpwave.attn.tiles.scores import Spans
+from warpwave.attn.tiles.sequence import Reach, Tile
+from warpwave.attn.tiles.softmax import Softmax
+
+
+class Shared(NamedTuple):
+    q: gl.tensor  # a buffer for each slot and warpgroup
+    k: gl.tensor
+    v: gl.tensor
+    out: gl.tensor  # a buffer for each warpgroup
+    q_ring: Ring
+    k_ring: Ring
+    v_ring: Ring
+
+
+@gluon.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
+def hopper_forward(
+    queries: gl.tensor,
+    keys: gl.tensor,
+    values: gl.tensor,
+    out: gl.tensor,
+    lse: gl.tensor,
+    table: gl.tensor,
+    first: gl.tensor,
+    end: gl.tensor,
+    valid: gl.tensor,
+    span_strides: gl.tuple,
+    sizes: Sizes,
+    order: Order,
+    SPEC: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
+    shared = Shared(
+        pipeline.buffers(queries.dtype, 2 * GROUPS, GROUP_ROWS, SPEC.qk_width),
+        pipeline.buffers(keys.dtype, SPEC.stages, SPEC.block_kv, SPEC.qk_width),
+        pipeline.buffers(values.dtype, SPEC.stages, SPEC.block_kv, SPEC.v_width),
+        pipeline.buffers(out.dtype, GROUPS, GROUP_ROWS, SPEC.v_width),
+        pipeline.ring(2, 1, GROUPS),
+        pipeline.ring(SPEC.stages, 1, GROUPS),
+        pipeline.ring(SPEC.stages, 1, GROUPS),
+    )
+    spans = Spans(first, end, valid, span_strides)
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
+                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+                (_load, (queries, keys, values, shared, table, sizes, order, SPEC)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
+                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(2))),
+                (_load, (queries, keys, values, shared, table, sizes, order, SPEC)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+
+
+@gluon.jit
+def _loaded_blocks(tile: Tile, sizes: Sizes, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The blocks [lo, hi) loaded for a tile. One that sees nothing gets a block past the keys' end, all zeros."""
+    blocks = ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC)
+    lo = gl.where(blocks.lo < blocks.hi, blocks.lo, gl.cdiv(tile.kv_len, SPEC.block_kv))
+    return lo, lo + gl.maximum(blocks.hi - blocks.lo, 1)
+
+
+@gluon.jit
+def _load(
+    queries: gl.tensor,
+    keys: gl.tensor,
+    values: gl.tensor,
+    shared: Shared,
+    table: gl.tensor,
+    sizes: Sizes,
+    order: Order,
+    SPEC: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
+    q_at, kv_at = pipeline.start(), pipeline.start()
+    for step in range(schedule.steps(order)):
+        tile, head, kv_head = schedule.locate(step, table, order, sizes, SPEC.block_q, False)
+        if table is None or tile.q_len > 0:
+            pipeline.acquire(shared.q_ring, q_at)
+            pipeline.expect(shared.q_ring, q_at, GROUPS * queries.block_type.nbytes)
+            for group in gl.static_range(GROUPS):
+                q, first = shared.q.index(q_at.slot * GROUPS + group), tile.first + group * GROUP_ROWS
+                pipeline.load(queries, pipeline.queries_of(tile, head), first, q, shared.q_ring, q_at)
+            q_at = pipeline.advance(shared.q_ring, q_at)
+            lo, hi = _loaded_blocks(tile, sizes, SPEC)
+            source = pipeline.keys_of(tile, kv_head)
+            for n in range(hi - lo):
+                at = (hi - 1 - n) * SPEC.block_kv
+                pipeline.acquire(shared.k_ring, kv_at)
+                pipeline.expect(shared.k_ring, kv_at, keys.block_type.nbytes)
+                pipeline.load(keys, source, at, shared.k.index(kv_at.slot), shared.k_ring, kv_at)
+                pipeline.acquire(shared.v_ring, kv_at)
+                pipeline.expect(shared.v_ring, kv_at, values.block_type.nbytes)
+                pipeline.load(values, source, at, shared.v.index(kv_at.slot), shared.v_ring, kv_at)
+                kv_at = pipeline.advance(shared.k_ring, kv_at)
+
+
+@gluon.jit
+def _attend(
+    out: gl.tensor,
+    lse: gl.tensor,
+    spans: Spans,
+    shared: Shared,
+    table: gl.tensor,
+    sizes: Sizes,
+    order: Order,
+    SPEC: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    """One warpgroup's queries of every tile. Keys go last to first, so a causal mask meets only the first block."""
+    GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
+    ROW: gl.constexpr = gl.SliceLayout(1, pipeline.accumulator(SPEC.block_kv))
+    OUT: gl.constexpr = pipeline.accumulator(SPEC.v_width)
+    WEIGHTS: gl.constexpr = pipeline.left_operand(SPEC.v_width)
+    q_at, at = pipeline.start(), pipeline.start()
+    for step in range(schedule.steps(order)):
+        tile, head, _kv_head = schedule.locate(step, table, order, sizes, SPEC.block_q, False)
+        if table is None or tile.q_len > 0:
+            first = tile.first + GROUP * GROUP_ROWS
+            q_idx = first + gl.arange(0, GROUP_ROWS, ROW)
+            bounds = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+            loaded_lo, loaded_hi = _loaded_blocks(tile, sizes, SPEC)
+            blocks = ranges.key_blocks(tile, first, GROUP_ROWS, sizes, SPEC)
+            # Queries that see nothing still take one block, wholly masked, so that the loop has no empty case.
+            hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
+            lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
+            at = _skip(shared, at, loaded_hi - hi)
+
+            pipeline.wait(shared.q_ring, q_at)
+            q = shared.q.index(q_at.slot * GROUPS + GROUP)
+            if SPEC.variant & 1:
+                q = q.load(pipeline.left_operand(SPEC.block_kv))
+            s = warpgroup_mma_wait(0, deps=[_start_scores(q, shared, at, SPEC)])
+            pipeline.release(shared.k_ring, at)
+            s = _hide(s, hi - 1, blocks, bounds, tile, spans, SPEC)
+            state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
+            state, s, rescale = softmax.update(state, s, sizes.scale_log2)
+            p = gl.convert_layout(s.to(out.dtype), WEIGHTS)
+            acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, OUT)
+            for n in range(1, hi - lo):
+                # The softmax of this block runs while the tensor cores multiply the last one's weights by V.
+                last, at = at, pipeline.advance(shared.k_ring, at)
+                s_next = _start_scores(q, shared, at, SPEC)
+                if SPEC.variant & 4:
+                    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
+                pipeline.wait(shared.v_ring, last)
+                acc_next = warpgroup_mma(p, shared.v.index(last.slot), acc, is_async=True)
+                s = warpgroup_mma_wait(1, deps=[s_next])
+                pipeline.release(shared.k_ring, at)
+                s = _hide(s, hi - 1 - n, blocks, bounds, tile, spans, SPEC)
+                state, s, rescale = softmax.update(state, s, sizes.scale_log2)
+                if SPEC.variant & 2:
+                    # ptxas hoists the next wait above the exponentials unless a branch, such as this, parts them.
+                    pipeline.wait(shared.v_ring, last)
+                acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
+                pipeline.release(shared.v_ring, last)
+                p = gl.convert_layout(s.to(out.dtype), WEIGHTS)
+                if not SPEC.variant & 4:
+                    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
+            if SPEC.variant & 4:
+                acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
+            pipeline.wait(shared.v_ring, at)
+            acc_last = warpgroup_mma(p, shared.v.index(at.slot), acc, is_async=True)
+            pipeline.release(shared.q_ring, q_at)
+            q_at = pipeline.advance(shared.q_ring, q_at)
+
+            norm, row_lse = softmax.finish(state)
+            gl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=q_idx < tile.q_len)
+            tma.store_wait(0)
+            acc, p = warpgroup_mma_wait(0, deps=[acc_last, p])
+            pipeline.release(shared.v_ring, at)
+            acc *= gl.convert_layout(norm, gl.SliceLayout(1, OUT))[:, None]
+            pipeline.store(out, pipeline.queries_of(tile, head), first, shared.out.index(GROUP), acc)
+            at = _skip(shared, pipeline.advance(shared.k_ring, at), lo - loaded_lo)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _start_scores(q: gl.tensor, shared: Shared, at: Cursor, SPEC: gl.constexpr) -> gl.tensor:
+    unused = gl.zeros([GROUP_ROWS, SPEC.block_kv], gl.float32, pipeline.accumulator(SPEC.block_kv))
+    pipeline.wait(shared.k_ring, at)
+    return warpgroup_mma(q, shared.k.index(at.slot).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _hide(
+    s: gl.tensor, block: gl.tensor, blocks: Reach, bounds: gl.tuple, tile: Tile, spans: Spans, SPEC: gl.constexpr
+) -> gl.tensor:
+    if (block < blocks.full_lo) | (block >= blocks.full_hi):
+        kv_idx = block * SPEC.block_kv + gl.arange(0, SPEC.block_kv, gl.SliceLayout(0, s.type.layout))
+        s = gl.where(scores.visible(bounds[0], bounds[1], kv_idx[None, :], tile, spans, SPEC), s, float("-inf"))
+    return s
+
+
+@gluon.jit
+def _skip(shared: Shared, at: Cursor, blocks: gl.tensor) -> Cursor:
+    """Pass over blocks that only other warpgroups see."""
+    for _ in range(blocks):
+        pipeline.skip(shared.k_ring, at)
+        pipeline.skip(shared.v_ring, at)
+        at = pipeline.advance(shared.k_ring, at)
+    return at
