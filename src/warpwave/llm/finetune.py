@@ -40,7 +40,8 @@ def finetune(
     if isinstance(documents, str):
         raise ValueError("documents must be a list of strings, not one string; read_documents(path) reads a file")
     settings = settings or Settings()
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    # Making a tensor starts the GPU, as its memory statistics require, and gives a bare "cuda" its index.
+    device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
     source, output = pretrained.locate(os.fspath(model)), Path(output).expanduser()
     adapter.check_output(output, source)
 
@@ -64,7 +65,6 @@ def finetune(
 
     with _memory_advice(settings, length):
         if device.type == "cuda":
-            torch.cuda.init()
             torch.cuda.reset_peak_memory_stats(device)
         adapted = _prepare(source, config, settings, device, dtype, top_id=max(int(ids.max()) for ids in tokenized))
         with watch() as watched:
@@ -99,7 +99,8 @@ def _prepare(
     if settings.attention == "warpwave" and not watched.calls:
         raise NotImplementedError(f"{type(network).__name__} computes attention itself and never reached warpwave's")
     if settings.checkpointing:
-        network.gradient_checkpointing_enable({"use_reentrant": False})
+        # Transformers renamed this after 5.17, and warns about the old name.
+        getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
     torch.manual_seed(settings.seed)
     return adapter.attach(network, settings.rank)
 
