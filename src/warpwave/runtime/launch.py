@@ -17,20 +17,6 @@ class Box(NamedTuple):
     strides: tuple[int, ...]  # in elements
     block: tuple[int, ...]
     layout: Any  # of a block in shared memory
-    offset: int = 0  # bytes from the buffer's first element to the origin of `shape`
-
-
-@dataclasses.dataclass(frozen=True)
-class _Shifted:
-    buffer: Any
-    offset: int
-
-    @property
-    def dtype(self) -> Any:
-        return self.buffer.dtype
-
-    def data_ptr(self) -> int:
-        return self.buffer.data_ptr() + self.offset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +48,7 @@ class Launch:
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         described = [
-            TensorDescriptor(_Shifted(buffer, box.offset), [*box.shape], [*box.strides], [*box.block], box.layout)
+            TensorDescriptor(buffer, [*box.shape], [*box.strides], [*box.block], box.layout)
             for box, buffer in zip(self.boxes, buffers, strict=False)
         ]
         return (*described, *buffers[len(described) :])

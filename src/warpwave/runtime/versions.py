@@ -56,13 +56,13 @@ def direct_launcher(
     maps = []
     for box, meta in zip(boxes, metadata.tensordesc_meta or (), strict=True):
         element = (meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]])
-        maps.append((box.offset, (*element, meta["block_size"], box.shape, box.strides, 0), box.shape + box.strides))
+        maps.append(((*element, meta["block_size"], box.shape, box.strides, 0), box.shape + box.strides))
     count = len(maps)
 
     def run(stream: int, buffers: Sequence[Any]) -> None:
         args = []
-        for (offset, geometry, extents), buffer in zip(maps, buffers, strict=False):
-            args.append(encode(buffer.data_ptr() + offset, *geometry))
+        for (geometry, extents), buffer in zip(maps, buffers, strict=False):
+            args.append(encode(buffer.data_ptr(), *geometry))
             args += extents
         for buffer in buffers[count:]:
             args.append(None if buffer is None else buffer.data_ptr())

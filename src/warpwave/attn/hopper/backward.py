@@ -12,7 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import pipeline
+from warpwave.attn.hopper import copies, pipeline
+from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import ranges, schedule, scores, sequence, softmax
@@ -51,6 +52,7 @@ def hopper_backward(
     first: gl.tensor,
     end: gl.tensor,
     valid: gl.tensor,
+    planes: gl.tuple,
     span_strides: gl.tuple,
     sizes: Sizes,
     order: Order,
@@ -77,6 +79,13 @@ def hopper_backward(
         pipeline.ring(SPEC.stages, 1, 2),
         pipeline.ring(DS_SLOTS, 2, 1),
     )
+    queries = Tensor(queries, planes[0])
+    keys = Tensor(keys, planes[1])
+    values = Tensor(values, planes[2])
+    douts = Tensor(douts, planes[3])
+    dks = Tensor(dks, planes[4])
+    dvs = Tensor(dvs, planes[5])
+    dq_sum = Tensor(dq_sum, planes[6])
     spans = Spans(first, end, valid, span_strides)
     gl.warp_specialize(
         [
@@ -92,10 +101,10 @@ def hopper_backward(
 
 @gluon.jit
 def _load(
-    queries: gl.tensor,
-    keys: gl.tensor,
-    values: gl.tensor,
-    douts: gl.tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    douts: Tensor,
     statistics: gl.tensor,
     shared: Shared,
     table: gl.tensor,
@@ -108,21 +117,21 @@ def _load(
         tile, head, kv_head = schedule.locate(step, table, order, sizes, SPEC.block_kv, True)
         if table is None or tile.kv_len > 0:
             blocks = ranges.query_blocks(tile, sizes, SPEC)
-            source = pipeline.keys_of(tile, kv_head)
+            source = copies.keys_of(tile, kv_head)
             pipeline.acquire(shared.kv_ring, kv_at)
-            pipeline.expect(shared.kv_ring, kv_at, keys.block_type.nbytes + values.block_type.nbytes)
-            pipeline.load(keys, source, tile.first, shared.k.index(kv_at.slot), shared.kv_ring, kv_at)
-            pipeline.load(values, source, tile.first, shared.v.index(kv_at.slot), shared.kv_ring, kv_at)
+            pipeline.expect(shared.kv_ring, kv_at, keys.descriptor.block_type.nbytes + values.descriptor.block_type.nbytes)
+            copies.load(keys, source, tile.first, shared.k.index(kv_at.slot), shared.kv_ring, kv_at)
+            copies.load(values, source, tile.first, shared.v.index(kv_at.slot), shared.kv_ring, kv_at)
             kv_at = pipeline.advance(shared.kv_ring, kv_at)
             for q_head in range(head * order.share, (head + 1) * order.share):
                 for n in range(blocks.hi - blocks.lo):
                     first = ranges.edges_first(blocks, n) * SPEC.block_q
                     pipeline.acquire(shared.q_ring, at)
                     _load_statistics(statistics, tile, q_head, first, shared, at, sizes, SPEC)
-                    pipeline.expect(shared.q_ring, at, queries.block_type.nbytes + douts.block_type.nbytes)
-                    rows = pipeline.queries_of(tile, q_head)
-                    pipeline.load(queries, rows, first, shared.q.index(at.slot), shared.q_ring, at)
-                    pipeline.load(douts, rows, first, shared.dout.index(at.slot), shared.q_ring, at)
+                    pipeline.expect(shared.q_ring, at, queries.descriptor.block_type.nbytes + douts.descriptor.block_type.nbytes)
+                    rows = copies.queries_of(tile, q_head)
+                    copies.load(queries, rows, first, shared.q.index(at.slot), shared.q_ring, at)
+                    copies.load(douts, rows, first, shared.dout.index(at.slot), shared.q_ring, at)
                     at = pipeline.advance(shared.q_ring, at)
             for _ in gl.static_range(2):  # Empty slots for dk and dv.
                 pipeline.acquire(shared.q_ring, at)
@@ -151,8 +160,8 @@ def _load_statistics(
 
 @gluon.jit
 def _dk_dv(
-    dks: gl.tensor,
-    dvs: gl.tensor,
+    dks: Tensor,
+    dvs: Tensor,
     spans: Spans,
     shared: Shared,
     table: gl.tensor,
@@ -195,9 +204,9 @@ def _dk_dv(
             second = pipeline.advance(shared.q_ring, at)
             own, other = (at, second) if GROUP == 0 else (second, at)
             pipeline.wait(shared.q_ring, own)
-            rows = pipeline.keys_of(tile, head)
-            pipeline.store(dvs, rows, first, shared.dout.index(own.slot).slice(0, GROUP_ROWS), dv)
-            pipeline.store(dks, rows, first, shared.q.index(own.slot).slice(0, GROUP_ROWS), dk * sizes.scale)
+            rows = copies.keys_of(tile, head)
+            copies.store(dvs, rows, first, shared.dout.index(own.slot).slice(0, GROUP_ROWS), dv)
+            copies.store(dks, rows, first, shared.q.index(own.slot).slice(0, GROUP_ROWS), dk * sizes.scale)
             pipeline.skip(shared.q_ring, other)
             tma.store_wait(0)
             pipeline.release(shared.q_ring, own)
@@ -265,7 +274,7 @@ def _narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _dq(dq_sum: gl.tensor, shared: Shared, table: gl.tensor, sizes: Sizes, order: Order, SPEC: gl.constexpr) -> None:
+def _dq(dq_sum: Tensor, shared: Shared, table: gl.tensor, sizes: Sizes, order: Order, SPEC: gl.constexpr) -> None:
     PIECES: gl.constexpr = SPEC.qk_width // DQ_COLUMNS
     unused = gl.zeros([GROUP_ROWS, DQ_COLUMNS], gl.float32, pipeline.accumulator(DQ_COLUMNS))
     kv_at, at, turn = pipeline.start(), pipeline.start(), gl.to_tensor(0)
@@ -287,8 +296,8 @@ def _dq(dq_sum: gl.tensor, shared: Shared, table: gl.tensor, sizes: Sizes, order
                             dq = warpgroup_mma_wait(0, deps=[dq_next])
                             if piece == PIECES - 1 and part == SPEC.block_q // GROUP_ROWS - 1:
                                 pipeline.release(shared.ds_ring, at)
-                            rows = pipeline.queries_of(tile, q_head)
-                            pipeline.add(dq_sum, rows, first + part * GROUP_ROWS, piece * DQ_COLUMNS, shared.dq.index(turn), dq)
+                            rows = copies.queries_of(tile, q_head)
+                            copies.add(dq_sum, rows, first + part * GROUP_ROWS, piece * DQ_COLUMNS, shared.dq.index(turn), dq)
                             turn ^= 1
                     at = pipeline.advance(shared.ds_ring, at)
             pipeline.release(shared.kv_ring, kv_at)

@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import pipeline
+from warpwave.attn.hopper import copies, pipeline
+from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import ranges, schedule, scores, sequence, softmax
@@ -36,6 +37,7 @@ def hopper_forward(
     first: gl.tensor,
     end: gl.tensor,
     valid: gl.tensor,
+    planes: gl.tuple,
     span_strides: gl.tuple,
     sizes: Sizes,
     order: Order,
@@ -51,6 +53,10 @@ def hopper_forward(
         pipeline.ring(SPEC.stages, 1, GROUPS),
         pipeline.ring(SPEC.stages, 1, GROUPS),
     )
+    queries = Tensor(queries, planes[0])
+    keys = Tensor(keys, planes[1])
+    values = Tensor(values, planes[2])
+    out = Tensor(out, planes[3])
     spans = Spans(first, end, valid, span_strides)
     if GROUPS == 2:
         gl.warp_specialize(
@@ -85,9 +91,9 @@ def _loaded_blocks(tile: Tile, sizes: Sizes, SPEC: gl.constexpr) -> tuple[gl.ten
 
 @gluon.jit
 def _load(
-    queries: gl.tensor,
-    keys: gl.tensor,
-    values: gl.tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
     shared: Shared,
     table: gl.tensor,
     sizes: Sizes,
@@ -100,27 +106,27 @@ def _load(
         tile, head, kv_head = schedule.locate(step, table, order, sizes, SPEC.block_q, False)
         if table is None or tile.q_len > 0:
             pipeline.acquire(shared.q_ring, q_at)
-            pipeline.expect(shared.q_ring, q_at, GROUPS * queries.block_type.nbytes)
+            pipeline.expect(shared.q_ring, q_at, GROUPS * queries.descriptor.block_type.nbytes)
             for group in gl.static_range(GROUPS):
                 q, first = shared.q.index(q_at.slot * GROUPS + group), tile.first + group * GROUP_ROWS
-                pipeline.load(queries, pipeline.queries_of(tile, head), first, q, shared.q_ring, q_at)
+                copies.load(queries, copies.queries_of(tile, head), first, q, shared.q_ring, q_at)
             q_at = pipeline.advance(shared.q_ring, q_at)
             lo, hi = _loaded_blocks(tile, sizes, SPEC)
-            source = pipeline.keys_of(tile, kv_head)
+            source = copies.keys_of(tile, kv_head)
             for n in range(hi - lo):
                 at = (hi - 1 - n) * SPEC.block_kv
                 pipeline.acquire(shared.k_ring, kv_at)
-                pipeline.expect(shared.k_ring, kv_at, keys.block_type.nbytes)
-                pipeline.load(keys, source, at, shared.k.index(kv_at.slot), shared.k_ring, kv_at)
+                pipeline.expect(shared.k_ring, kv_at, keys.descriptor.block_type.nbytes)
+                copies.load(keys, source, at, shared.k.index(kv_at.slot), shared.k_ring, kv_at)
                 pipeline.acquire(shared.v_ring, kv_at)
-                pipeline.expect(shared.v_ring, kv_at, values.block_type.nbytes)
-                pipeline.load(values, source, at, shared.v.index(kv_at.slot), shared.v_ring, kv_at)
+                pipeline.expect(shared.v_ring, kv_at, values.descriptor.block_type.nbytes)
+                copies.load(values, source, at, shared.v.index(kv_at.slot), shared.v_ring, kv_at)
                 kv_at = pipeline.advance(shared.k_ring, kv_at)
 
 
 @gluon.jit
 def _attend(
-    out: gl.tensor,
+    out: Tensor,
     lse: gl.tensor,
     spans: Spans,
     shared: Shared,
@@ -158,7 +164,7 @@ def _attend(
             s = _hide(s, hi - 1, blocks, bounds, tile, spans, SPEC)
             state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
             state, s, rescale = softmax.update(state, s, sizes.scale_log2)
-            p = gl.convert_layout(s.to(out.dtype), WEIGHTS)
+            p = gl.convert_layout(s.to(shared.v.dtype), WEIGHTS)
             acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, OUT)
             for n in range(1, hi - lo):
                 # The softmax of this block runs while the tensor cores multiply the last one's weights by V.
@@ -177,7 +183,7 @@ def _attend(
                     pipeline.wait(shared.v_ring, last)
                 acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
                 pipeline.release(shared.v_ring, last)
-                p = gl.convert_layout(s.to(out.dtype), WEIGHTS)
+                p = gl.convert_layout(s.to(shared.v.dtype), WEIGHTS)
                 if not SPEC.variant & 4:
                     acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
             if SPEC.variant & 4:
@@ -193,7 +199,7 @@ def _attend(
             acc, p = warpgroup_mma_wait(0, deps=[acc_last, p])
             pipeline.release(shared.v_ring, at)
             acc *= gl.convert_layout(norm, gl.SliceLayout(1, OUT))[:, None]
-            pipeline.store(out, pipeline.queries_of(tile, head), first, shared.out.index(GROUP), acc)
+            copies.store(out, copies.queries_of(tile, head), first, shared.out.index(GROUP), acc)
             at = _skip(shared, pipeline.advance(shared.k_ring, at), lo - loaded_lo)
     tma.store_wait(0)
 

@@ -1,20 +1,18 @@
 """The launches of the hopper backend. Each kernel's signature lists its buffers."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
-
-from triton.experimental.gluon import language as gl
 
 from warpwave.attn import operands
 from warpwave.attn.hopper.backward import DQ_COLUMNS, hopper_backward
 from warpwave.attn.hopper.bookends import hopper_begin_backward, hopper_finish_backward
+from warpwave.attn.hopper.copies import Planes, describe
 from warpwave.attn.hopper.forward import hopper_forward
 from warpwave.attn.hopper.pipeline import GROUP_ROWS
 from warpwave.attn.operands import Divisor, Spec, Strides
 from warpwave.attn.plan import Plan
-from warpwave.attn.problem import Axes, Problem
+from warpwave.attn.problem import Problem
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime.launch import Box, Launch
 
@@ -26,13 +24,13 @@ _FINISH_BLOCK = 2048
 def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
     """`inputs` holds the strides of q, k and v."""
     spec = _spec(problem, plan.tiles["forward"])
-    boxes = (
-        _box(problem.q, inputs[0], _ROWS, spec.qk_width),
-        _box(problem.k, inputs[1], spec.block_kv, spec.qk_width),
-        _box(problem.v, inputs[2], spec.block_kv, spec.v_width),
-        _box(problem.out, operands.new_strides(problem, problem.out), _ROWS, spec.v_width),
+    tensors = (
+        describe(problem.q, inputs[0], _ROWS, spec.qk_width),
+        describe(problem.k, inputs[1], spec.block_kv, spec.qk_width),
+        describe(problem.v, inputs[2], spec.block_kv, spec.v_width),
+        describe(problem.out, operands.new_strides(problem, problem.out), _ROWS, spec.v_width),
     )
-    return _launch(hopper_forward, problem, plan, spec, boxes, warpgroups=spec.block_q // _ROWS + 1)
+    return _launch(hopper_forward, problem, plan, spec, tensors, warpgroups=spec.block_q // _ROWS + 1)
 
 
 def begin_backward(problem: Problem, plan: Plan, dout: Strides) -> Launch:
@@ -48,16 +46,16 @@ def backward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: 
     """`inputs` holds the strides of q, k, v and dout."""
     spec = _spec(problem, plan.tiles["backward"])
     dk, dv = operands.split_heads(problem, splits)
-    boxes = (
-        _box(problem.q, inputs[0], spec.block_q, spec.qk_width),
-        _box(problem.k, inputs[1], spec.block_kv, spec.qk_width),
-        _box(problem.v, inputs[2], spec.block_kv, spec.v_width),
-        _box(problem.out, inputs[3], spec.block_q, spec.v_width),
-        _box(dk, operands.new_strides(problem, dk), _ROWS, spec.qk_width),
-        _box(dv, operands.new_strides(problem, dv), _ROWS, spec.v_width),
-        _box(problem.q, operands.new_strides(problem, problem.q), _ROWS, DQ_COLUMNS.value, element_bytes=4),
+    tensors = (
+        describe(problem.q, inputs[0], spec.block_q, spec.qk_width),
+        describe(problem.k, inputs[1], spec.block_kv, spec.qk_width),
+        describe(problem.v, inputs[2], spec.block_kv, spec.v_width),
+        describe(problem.out, inputs[3], spec.block_q, spec.v_width),
+        describe(dk, operands.new_strides(problem, dk), _ROWS, spec.qk_width),
+        describe(dv, operands.new_strides(problem, dv), _ROWS, spec.v_width),
+        describe(problem.q, operands.new_strides(problem, problem.q), _ROWS, DQ_COLUMNS.value, bits=32),
     )
-    return _launch(hopper_backward, problem, plan, spec, boxes, warpgroups=4, splits=splits)
+    return _launch(hopper_backward, problem, plan, spec, tensors, warpgroups=4, splits=splits)
 
 
 def finish_backward(problem: Problem, plan: Plan) -> Launch:
@@ -74,31 +72,10 @@ def _spec(problem: Problem, tiles: Tiles) -> Spec:
 
 
 def _launch(
-    kernel: Any, problem: Problem, plan: Plan, spec: Spec, boxes: tuple[Box, ...], warpgroups: int, splits: int = 0
+    kernel: Any, problem: Problem, plan: Plan, spec: Spec, tensors: tuple[tuple[Box, Planes], ...], warpgroups: int, splits: int = 0
 ) -> Launch:
     sweep = operands.pass_of(problem, plan.target, spec, splits=splits, persistent=True)
-    values = (operands.span_strides(problem), operands.sizes_of(problem), sweep.order)
+    boxes, planes = zip(*tensors, strict=True)
+    values = (planes, operands.span_strides(problem), operands.sizes_of(problem), sweep.order)
     options = {"num_warps": 4, "maxnreg": 512 // warpgroups // 8 * 8}
     return Launch(kernel, sweep.grid, values, spec, options, boxes)
-
-
-def _box(shape: Axes, strides: Strides, rows: int, width: int, element_bytes: int = 2) -> Box:
-    """A view (batch, head, end, row, dim) in which the hardware stops a copy at the end of a sequence.
-
-    TMA knows only the bounds of axes. So `end` and `row` both step by one row, `row` is one block long, and the
-    origin lies one block before the tensor: element (end, row) is row `end - rows + row`. A copy of the `n` rows
-    before `end` starts at `row = rows - n` and runs off that axis after them, to read zeros or write nothing.
-    """
-    batch, row, head = (8 * stride for stride in strides)
-    return Box(
-        shape=(shape.batch, shape.head, shape.row + 1, rows, shape.dim),
-        strides=(batch, head, row, row, 1),
-        block=(1, 1, 1, rows, width),
-        layout=_layout(element_bytes),
-        offset=-rows * row * element_bytes,
-    )
-
-
-@functools.cache
-def _layout(element_bytes: int) -> Any:
-    return gl.NVMMASharedLayout(128, 8 * element_bytes, rank=5)

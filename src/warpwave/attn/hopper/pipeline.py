@@ -1,14 +1,10 @@
-"""Rings of shared-memory slots between warps, and the TMA copies that fill and drain them."""
+"""Rings of shared-memory slots between warps, and the layouts of a warpgroup's products."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
-
-from warpwave.attn.tiles.sequence import Tile
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 GROUP_ROWS = gl.constexpr(64)
 """Rows of the matrix products that a warpgroup makes."""
@@ -26,15 +22,6 @@ class Cursor(NamedTuple):
 
     slot: gl.tensor
     phase: gl.tensor
-
-
-class Source(NamedTuple):
-    """One head of one sequence, in any tensor."""
-
-    batch: gl.tensor
-    head: gl.tensor
-    start: gl.tensor
-    length: gl.tensor
 
 
 @gluon.constexpr_function
@@ -109,59 +96,6 @@ def skip(ring: Ring, at: Cursor) -> None:
 
 
 @gluon.jit
-def queries_of(tile: Tile, head: gl.tensor) -> Source:
-    return Source(tile.batch, head, tile.q_start, tile.q_len)
-
-
-@gluon.jit
-def keys_of(tile: Tile, head: gl.tensor) -> Source:
-    return Source(tile.batch, head, tile.kv_start, tile.kv_len)
-
-
-@gluon.jit
-def _corner(tensor: gl.tensor, source: Source, first: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """Coordinates at which the copy stops at the sequence's end. `launches._box` explains the axes."""
-    ROWS: gl.constexpr = tensor.block_shape[3]
-    rows = gl.minimum(source.length - first, ROWS)
-    return source.batch, source.head, source.start + first + rows, ROWS - rows, gl.to_tensor(column)
-
-
-@gluon.jit
-def _as_block(buffer: gl.tensor, tensor: gl.tensor) -> gl.tensor:
-    return buffer._reinterpret(tensor.dtype, tensor.block_shape, tensor.layout)
-
-
-@gluon.jit
 def expect(ring: Ring, at: Cursor, BYTES: gl.constexpr) -> None:
-    """Publish the slot once `load`s have brought this many bytes."""
+    """Publish the slot once copies have brought this many bytes."""
     mbarrier.expect(ring.full.index(at.slot), BYTES)
-
-
-@gluon.jit
-def load(tensor: gl.tensor, source: Source, first: gl.tensor, buffer: gl.tensor, ring: Ring, at: Cursor) -> None:
-    """Start to copy a block from position `first`. Rows past the sequence's end, and columns past the head dim, are 0."""
-    corner = _corner(tensor, source, first, 0)
-    tma.async_copy_global_to_shared(tensor, corner, ring.full.index(at.slot), _as_block(buffer, tensor))
-
-
-@gluon.jit
-def store(tensor: gl.tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x: gl.tensor) -> None:
-    """Start to write `x` at position `first`, up to the sequence's end. `buffer` is busy until `tma.store_wait`."""
-    buffer.store(x.to(tensor.dtype))
-    fence_async_shared()
-    tma.async_copy_shared_to_global(tensor, _corner(tensor, source, first, 0), _as_block(buffer, tensor))
-
-
-@gluon.jit
-def add(tensor: gl.tensor, source: Source, first: gl.tensor, column: gl.tensor, buffer: gl.tensor, x: gl.tensor) -> None:
-    """Like `store`, but adds atomically."""
-    buffer.store(x)
-    fence_async_shared()
-    _tma_add(tensor, _corner(tensor, source, first, column), _as_block(buffer, tensor))
-
-
-@builtin
-def _tma_add(tensor: Any, corner: Any, buffer: Any, _semantic: Any = None) -> None:
-    """Triton has the op, but no public name for it before 3.8."""
-    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tensor.handle, corner, buffer.handle)

@@ -1,0 +1,116 @@
+"""Copies between global and shared memory by the tensor memory accelerator (TMA), stopped at a sequence's end.
+
+TMA knows only the bounds of a tensor's axes. So each tensor is described by five: (wrap, plane, end, row, dim).
+`plane` picks the batch row and head. `end` and `row` both step by one row: `end` goes to the sequence's end, and `row`,
+which is FAR long, counts up to it, so a copy runs off that axis exactly where the sequence stops. Past there loads
+give zeros and stores write nothing. `wrap` takes the surplus FAR rows off again, by overflowing the 64-bit address.
+Moving the origin back instead faults: for elements out of bounds the hardware reads the origin.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from triton._C.libtriton import ir
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from warpwave.attn.hopper.pipeline import Cursor, Ring
+from warpwave.attn.operands import Strides
+from warpwave.attn.problem import Axes
+from warpwave.attn.tiles.sequence import Tile
+from warpwave.runtime.launch import Box
+
+FAR = gl.constexpr(2**30)
+
+
+class Planes(NamedTuple):
+    """The steps along `plane` that one batch row and one head take."""
+
+    batch: int
+    head: int
+
+
+class Tensor(NamedTuple):
+    descriptor: gl.tensor
+    planes: Planes
+
+
+class Source(NamedTuple):
+    """One head of one sequence, in any tensor."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    start: gl.tensor
+    length: gl.tensor
+
+
+def describe(shape: Axes, strides: Strides, rows: int, width: int, bits: int = 16) -> tuple[Box, Planes]:
+    """For copies of [rows, width] blocks. `strides` count in eights."""
+    plane = math.gcd(strides.batch, strides.head) or 1
+    planes = Planes(strides.batch // plane, strides.head // plane)
+    count = (shape.batch - 1) * planes.batch + (shape.head - 1) * planes.head + 1
+    if count >= 2**31:
+        raise NotImplementedError(f"hopper cannot address a tensor with strides this large: {shape}; try backend='portable'")
+    far, row = FAR.value, 8 * strides.row
+    extents, steps = (far + 1, count, shape.row + 1, far, shape.dim), (2**64 // far - row, 8 * plane, row, row, 1)
+    return Box(extents, steps, (1, 1, 1, rows, width), _layout(bits)), planes
+
+
+@functools.cache
+def _layout(bits: int) -> Any:
+    return gl.NVMMASharedLayout(128, bits, rank=5)
+
+
+@gluon.jit
+def queries_of(tile: Tile, head: gl.tensor) -> Source:
+    return Source(tile.batch, head, tile.q_start, tile.q_len)
+
+
+@gluon.jit
+def keys_of(tile: Tile, head: gl.tensor) -> Source:
+    return Source(tile.batch, head, tile.kv_start, tile.kv_len)
+
+
+@gluon.jit
+def load(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, ring: Ring, at: Cursor) -> None:
+    """Start to copy a block from position `first`. Columns past the head dim are zeros too."""
+    corner, full = _corner(tensor, source, first, 0), ring.full.index(at.slot)
+    tma.async_copy_global_to_shared(tensor.descriptor, corner, full, _as_block(buffer, tensor.descriptor))
+
+
+@gluon.jit
+def store(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x: gl.tensor) -> None:
+    """Start to write `x` at position `first`. `buffer` is busy until `tma.store_wait`."""
+    buffer.store(x.to(buffer.dtype))
+    fence_async_shared()
+    corner = _corner(tensor, source, first, 0)
+    tma.async_copy_shared_to_global(tensor.descriptor, corner, _as_block(buffer, tensor.descriptor))
+
+
+@gluon.jit
+def add(tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor, buffer: gl.tensor, x: gl.tensor) -> None:
+    """Like `store`, but adds atomically."""
+    buffer.store(x)
+    fence_async_shared()
+    _tma_add(tensor.descriptor, _corner(tensor, source, first, column), _as_block(buffer, tensor.descriptor))
+
+
+@gluon.jit
+def _corner(tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor) -> gl.tuple:
+    plane = source.batch * tensor.planes.batch + source.head * tensor.planes.head
+    return gl.to_tensor(FAR), plane, source.start + source.length, FAR - source.length + first, gl.to_tensor(column)
+
+
+@gluon.jit
+def _as_block(buffer: gl.tensor, descriptor: gl.tensor) -> gl.tensor:
+    return buffer._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+
+
+@builtin
+def _tma_add(tensor: Any, corner: Any, buffer: Any, _semantic: Any = None) -> None:
+    """Triton has the op, but no public name for it before 3.8."""
+    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tensor.handle, corner, buffer.handle)
