@@ -34,7 +34,6 @@ class Spec:
     right: bool
     unit: int  # Strides count in this many elements, which tells the compiler how loads are aligned.
     wide: bool  # whether offsets inside a tile need 64 bits
-    variant: int = 0
 
 
 class Divisor(NamedTuple):
@@ -82,8 +81,8 @@ class SpanStrides(NamedTuple):
 class Order(NamedTuple):
     """The order in which programs take tiles. A lane is one head of one batch row, or of every sequence."""
 
-    units: int  # A unit is `run` tiles that one program takes in a row.
-    run: int  # 2 joins a long causal tile and a short one into units of equal work.
+    total: int  # tiles
+    paired: int  # 1 if a program takes two at a time: a long causal tile, and a short one of the next lane
     tiles: Divisor  # in a lane
     section: Divisor  # lanes that advance together, longest tiles first
     heads: Divisor
@@ -148,7 +147,7 @@ def spec_of(problem: Problem, tiles: Tiles, strides: Sequence[Strides]) -> Spec:
     wide = max(x.row for x in strides) * unit * max(tiles.block_q, tiles.block_kv) >= 2**31
     window = (options.left is not None, options.right is not None)
     widths = (tile_width(dims[0]), tile_width(dims[1]))
-    return Spec(tiles.block_q, tiles.block_kv, tiles.stages, *dims, *widths, *window, unit, wide, tiles.variant)
+    return Spec(tiles.block_q, tiles.block_kv, tiles.stages, *dims, *widths, *window, unit, wide)
 
 
 def table_slots(problem: Problem, shape: Axes, block: int) -> int:
@@ -175,20 +174,21 @@ def pass_of(problem: Problem, target: Target, spec: Spec, *, splits: int = 0, pe
     own, other, block, heads = (k, q, spec.block_kv, k.head * splits) if splits else (q, k, spec.block_q, q.head)
     tabled = has_table(problem)
     lanes, tiles = (heads, table_slots(problem, own, block)) if tabled else (q.batch * heads, cdiv(own.row, block))
-    if lanes * tiles >= 2**31:
-        raise NotImplementedError(f"this call has {lanes * tiles} tiles; the limit is 2**31")
+    total = lanes * tiles
+    if total > 2**30:
+        raise NotImplementedError(f"this call has {total} tiles; the limit is 2**30")
 
-    def ordered(run: int, section: int, programs: int) -> Pass:
-        units = lanes * tiles // run
-        order = Order(units, run, Divisor.of(tiles), Divisor.of(section), Divisor.of(heads), q.head // heads)
-        return Pass(spec, order, min(units, programs))
+    def ordered(*, paired: int = 0, section: int = 1, resident: bool = persistent) -> Pass:
+        divisors = (Divisor.of(tiles), Divisor.of(section), Divisor.of(heads))
+        grid = total >> paired
+        return Pass(spec, Order(total, paired, *divisors, q.head // heads), min(grid, target.units) if resident else grid)
 
     if not (tabled or spec.left or spec.right):
-        return ordered(1, 1, target.units if persistent else 2**31)
-    pairs = lanes * tiles // 2
-    if persistent and not tabled and lanes % 2 == 0 and pairs >= 0.9 * target.units * cdiv(pairs, target.units):
-        return ordered(2, 1, target.units)
-    # Unequal tiles are left to the hardware to deal out, longest first among as many lanes as half the L2 holds.
+        return ordered()
+    if persistent and not tabled and lanes % 2 == 0 and total // 2 >= 0.9 * target.units * cdiv(total // 2, target.units):
+        return ordered(paired=1)
+    # Unequal tiles go to whichever program is free, longest first among as many lanes as half the L2 holds.
+    # With no table there is no counter to claim them from, so each gets a program, and the hardware deals them out.
     lane_bytes = 2 * other.row * (q.dim + problem.v.dim) * other.head / heads
     most = min(max(int(target.l2_bytes / 2 / lane_bytes), 1), lanes, 256)
-    return ordered(1, next(n for n in range(most, 0, -1) if lanes % n == 0), 2**31)
+    return ordered(section=next(n for n in range(most, 0, -1) if lanes % n == 0), resident=persistent and tabled)

@@ -1,8 +1,9 @@
-"""The backward pass over tiles of 128 keys, in four roles.
+"""The backward pass over tiles of 128 keys and blocks of 64 queries, in four roles.
 
-One warp loads. Two warpgroups take 64 keys each, keep their dk and dv in registers, and leave the scores' gradient
-in shared memory. A third multiplies that by K and adds it to dq in global memory. With dq a role of its own the first
-two never wait for each other, so one's exponentials overlap the other's products. Scores are keys by queries.
+One warp picks tiles and loads. Two warpgroups take 64 keys each, keep their dk and dv in registers, and leave the
+scores' gradient in shared memory. A third multiplies that by K and adds it to dq in global memory. With dq a role of
+its own the first two never wait for each other, so one's exponentials overlap the other's products.
+Scores are transposed: keys by queries.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,7 @@ DQ_COLUMNS = gl.constexpr(64)
 
 
 class Shared(NamedTuple):
+    work: gl.tensor
     k: gl.tensor
     v: gl.tensor
     q: gl.tensor  # At a tile's end, one slot of q and dout for each warpgroup carries its dk and dv out.
@@ -33,9 +35,15 @@ class Shared(NamedTuple):
     delta: gl.tensor
     ds: gl.tensor
     dq: gl.tensor
-    kv_ring: Ring
+    kv_ring: Ring  # for work, k and v
     q_ring: Ring  # for q, dout and both statistics
     ds_ring: Ring
+
+
+@gluon.constexpr_function
+def _roomy(SPEC: gl.constexpr) -> bool:
+    """Whether both head dims are 64 wide, which leaves registers and shared memory to spare."""
+    return SPEC.qk_width.value + SPEC.v_width.value == 128
 
 
 @gluon.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
@@ -58,35 +66,26 @@ def hopper_backward(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
-    SMALL: gl.constexpr = SPEC.qk_width + SPEC.v_width == 128
-    KV_SLOTS: gl.constexpr = 2 if SMALL else 1
-    DS_SLOTS: gl.constexpr = 4 if SMALL and SPEC.block_q == 64 else 2
-    if SPEC.block_q == 128:
-        KV_SLOTS_: gl.constexpr = 1
-    else:
-        KV_SLOTS_: gl.constexpr = KV_SLOTS
+    gl.static_assert(SPEC.block_q == GROUP_ROWS and SPEC.block_kv == 2 * GROUP_ROWS)
+    KV_SLOTS: gl.constexpr = 2 if _roomy(SPEC) else 1
     LINE: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = Shared(
-        pipeline.buffers(keys.dtype, KV_SLOTS_, SPEC.block_kv, SPEC.qk_width),
-        pipeline.buffers(values.dtype, KV_SLOTS_, SPEC.block_kv, SPEC.v_width),
+        pipeline.mailboxes(KV_SLOTS),
+        pipeline.buffers(keys.dtype, KV_SLOTS, SPEC.block_kv, SPEC.qk_width),
+        pipeline.buffers(values.dtype, KV_SLOTS, SPEC.block_kv, SPEC.v_width),
         pipeline.buffers(queries.dtype, SPEC.stages, SPEC.block_q, SPEC.qk_width),
         pipeline.buffers(douts.dtype, SPEC.stages, SPEC.block_q, SPEC.v_width),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.block_q], LINE),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.block_q], LINE),
-        pipeline.buffers(queries.dtype, DS_SLOTS, SPEC.block_kv, SPEC.block_q),
-        pipeline.buffers(gl.float32, 2, GROUP_ROWS, DQ_COLUMNS),
-        pipeline.ring(KV_SLOTS_, 1, 3),
+        pipeline.buffers(queries.dtype, KV_SLOTS + 1, SPEC.block_kv, SPEC.block_q),
+        pipeline.buffers(gl.float32, 2, SPEC.block_q, DQ_COLUMNS),
+        pipeline.ring(KV_SLOTS, 1, 3),
         pipeline.ring(SPEC.stages, 1, 2),
-        pipeline.ring(DS_SLOTS, 2, 1),
+        pipeline.ring(KV_SLOTS + 1, 2, 1),
     )
-    queries = Tensor(queries, planes[0])
-    keys = Tensor(keys, planes[1])
-    values = Tensor(values, planes[2])
-    douts = Tensor(douts, planes[3])
-    dks = Tensor(dks, planes[4])
-    dvs = Tensor(dvs, planes[5])
-    dq_sum = Tensor(dq_sum, planes[6])
-    spans = Spans(first, end, valid, span_strides)
+    queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
+    douts, dks, dvs = Tensor(douts, planes[3]), Tensor(dks, planes[4]), Tensor(dvs, planes[5])
+    dq_sum, spans = Tensor(dq_sum, planes[6]), Spans(first, end, valid, span_strides)
     gl.warp_specialize(
         [
             (_dk_dv, (dks, dvs, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
@@ -95,7 +94,7 @@ def hopper_backward(
             (_load, (queries, keys, values, douts, statistics, shared, table, sizes, order, SPEC)),
         ],
         [4, 4, 1],
-        [208, 64, 32],
+        [208, 64, 32],  # Registers a thread. ptxas needs 26 beside a role's accumulators, so dq cannot do with 56.
     )
 
 
@@ -112,46 +111,43 @@ def _load(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
-    kv_at, at = pipeline.start(), pipeline.start()
-    for step in range(schedule.steps(order)):
-        tile, head, kv_head = schedule.locate(step, table, order, sizes, SPEC.block_kv, True)
+    KV_BYTES: gl.constexpr = keys.descriptor.block_type.nbytes + values.descriptor.block_type.nbytes
+    Q_BYTES: gl.constexpr = queries.descriptor.block_type.nbytes + douts.descriptor.block_type.nbytes
+    work, kv_at, at = schedule.first_work(order), pipeline.start(), pipeline.start()
+    while work < order.total:
+        tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
         if table is None or tile.kv_len > 0:
             blocks = ranges.query_blocks(tile, sizes, SPEC)
             source = copies.keys_of(tile, kv_head)
-            pipeline.acquire(shared.kv_ring, kv_at)
-            pipeline.expect(shared.kv_ring, kv_at, keys.descriptor.block_type.nbytes + values.descriptor.block_type.nbytes)
+            pipeline.post(shared.work, shared.kv_ring, kv_at, work)
+            pipeline.expect(shared.kv_ring, kv_at, KV_BYTES)
             copies.load(keys, source, tile.first, shared.k.index(kv_at.slot), shared.kv_ring, kv_at)
             copies.load(values, source, tile.first, shared.v.index(kv_at.slot), shared.kv_ring, kv_at)
             kv_at = pipeline.advance(shared.kv_ring, kv_at)
             for q_head in range(head * order.share, (head + 1) * order.share):
                 for n in range(blocks.hi - blocks.lo):
-                    first = ranges.edges_first(blocks, n) * SPEC.block_q
+                    first, rows = ranges.edges_first(blocks, n) * SPEC.block_q, copies.queries_of(tile, q_head)
                     pipeline.acquire(shared.q_ring, at)
-                    _load_statistics(statistics, tile, q_head, first, shared, at, sizes, SPEC)
-                    pipeline.expect(shared.q_ring, at, queries.descriptor.block_type.nbytes + douts.descriptor.block_type.nbytes)
-                    rows = copies.queries_of(tile, q_head)
+                    _load_statistics(statistics, tile, q_head, first, shared, at, sizes)
+                    pipeline.expect(shared.q_ring, at, Q_BYTES)
                     copies.load(queries, rows, first, shared.q.index(at.slot), shared.q_ring, at)
                     copies.load(douts, rows, first, shared.dout.index(at.slot), shared.q_ring, at)
                     at = pipeline.advance(shared.q_ring, at)
-            for _ in gl.static_range(2):  # Empty slots for dk and dv.
+            for _group in gl.static_range(2):  # Empty slots for dk and dv.
                 pipeline.acquire(shared.q_ring, at)
                 pipeline.publish(shared.q_ring, at)
                 at = pipeline.advance(shared.q_ring, at)
+        work = schedule.next_work(work, table, order)
+    pipeline.post(shared.work, shared.kv_ring, kv_at, work)
+    pipeline.publish(shared.kv_ring, kv_at)
 
 
 @gluon.jit
 def _load_statistics(
-    statistics: gl.tensor,
-    tile: Tile,
-    head: gl.tensor,
-    first: gl.tensor,
-    shared: Shared,
-    at: Cursor,
-    sizes: Sizes,
-    SPEC: gl.constexpr,
+    statistics: gl.tensor, tile: Tile, head: gl.tensor, first: gl.tensor, shared: Shared, at: Cursor, sizes: Sizes
 ) -> None:
     """Not by TMA, since a sequence may start at any alignment. Queries past its end get zeros, and so add nothing."""
-    row = gl.arange(0, SPEC.block_q, gl.BlockedLayout([1], [32], [1], [0]))
+    row = gl.arange(0, GROUP_ROWS, gl.BlockedLayout([1], [32], [1], [0]))
     pairs = statistics + 2 * (sequence.statistics_offset(tile, head, sizes) + first) + 2 * row
     async_copy.async_copy_global_to_shared(shared.lse_log2.index(at.slot), pairs, row < tile.q_len - first)
     async_copy.async_copy_global_to_shared(shared.delta.index(at.slot), pairs + 1, row < tile.q_len - first)
@@ -171,46 +167,59 @@ def _dk_dv(
     GROUP: gl.constexpr,
 ) -> None:
     SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
-    QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
     kv_at, at, ds_at = pipeline.start(), pipeline.start(), pipeline.start()
-    for step in range(schedule.steps(order)):
-        tile, head, _kv_head = schedule.locate(step, table, order, sizes, SPEC.block_kv, True)
-        if table is None or tile.kv_len > 0:
-            blocks = ranges.query_blocks(tile, sizes, SPEC)
-            first = tile.first + GROUP * GROUP_ROWS
-            dk = gl.zeros([GROUP_ROWS, SPEC.qk_width], gl.float32, pipeline.accumulator(SPEC.qk_width))
-            dv = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
-            pipeline.wait(shared.kv_ring, kv_at)
-            k = shared.k.index(kv_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-            v = shared.v.index(kv_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-            if SPEC.variant & 1:
-                k, v = k.load(pipeline.left_operand(SPEC.block_q)), v.load(pipeline.left_operand(SPEC.block_q))
-            zeros = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
-            for _member in range(order.share):
-                for n in range(ranges.count(blocks, True)):
-                    # The mask goes in as the product's addend: it is made while the scores' registers are still free.
-                    q_idx = ranges.nth(blocks, n, True) * SPEC.block_q + gl.arange(0, SPEC.block_q, QUERY)
-                    kv_idx = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))
-                    kv_first, kv_end = scores.bounds(q_idx[None, :], tile, spans, sizes, SPEC)
-                    mask = gl.where(scores.visible(kv_first, kv_end, kv_idx[:, None], tile, spans, SPEC), zeros, float("-inf"))
-                    dk, dv = _visit(dk, dv, k, v, mask, shared, at, ds_at, sizes, SPEC, GROUP, True)
+    work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
+    while work < order.total:
+        tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
+        blocks = ranges.query_blocks(tile, sizes, SPEC)
+        first = tile.first + GROUP * GROUP_ROWS
+        if _roomy(SPEC):
+            k, v = _own_keys(shared, kv_at.slot, GROUP)
+            k, v = k.load(pipeline.left_operand(SPEC.block_q)), v.load(pipeline.left_operand(SPEC.block_q))
+        dk = gl.zeros([GROUP_ROWS, SPEC.qk_width], gl.float32, pipeline.accumulator(SPEC.qk_width))
+        dv = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
+        for _member in range(order.share):
+            for EDGE in gl.static_range(1, -1, -1):
+                for n in range(ranges.count(blocks, EDGE)):
+                    mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
+                    if EDGE:  # The mask is the product's addend, so it is made while the scores' registers are free.
+                        kv_idx = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))[:, None]
+                        q_idx = gl.arange(0, SPEC.block_q, gl.SliceLayout(0, SCORES))[None, :]
+                        q_idx += ranges.nth(blocks, n, EDGE) * SPEC.block_q
+                        kv_first, kv_end = scores.bounds(q_idx, tile, spans, sizes, SPEC)
+                        seen = scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC)
+                        mask = gl.where(seen, mask, float("-inf"))
+                    if not _roomy(SPEC):
+                        k, v = _own_keys(shared, _unhoisted(kv_at.slot, at), GROUP)
+                    dk, dv = _visit(dk, dv, k, v, mask, shared, at, ds_at, sizes, SPEC, GROUP, EDGE == 1)
                     at, ds_at = pipeline.advance(shared.q_ring, at), pipeline.advance(shared.ds_ring, ds_at)
-                for _n in range(ranges.count(blocks, False)):
-                    dk, dv = _visit(dk, dv, k, v, zeros, shared, at, ds_at, sizes, SPEC, GROUP, False)
-                    at, ds_at = pipeline.advance(shared.q_ring, at), pipeline.advance(shared.ds_ring, ds_at)
-            pipeline.release(shared.kv_ring, kv_at)
-            kv_at = pipeline.advance(shared.kv_ring, kv_at)
+        pipeline.release(shared.kv_ring, kv_at)
 
-            second = pipeline.advance(shared.q_ring, at)
-            own, other = (at, second) if GROUP == 0 else (second, at)
-            pipeline.wait(shared.q_ring, own)
-            rows = copies.keys_of(tile, head)
-            copies.store(dvs, rows, first, shared.dout.index(own.slot).slice(0, GROUP_ROWS), dv)
-            copies.store(dks, rows, first, shared.q.index(own.slot).slice(0, GROUP_ROWS), dk * sizes.scale)
-            pipeline.skip(shared.q_ring, other)
-            tma.store_wait(0)
-            pipeline.release(shared.q_ring, own)
-            at = pipeline.advance(shared.q_ring, second)
+        second = pipeline.advance(shared.q_ring, at)
+        own, other = (at, second) if GROUP == 0 else (second, at)
+        pipeline.wait(shared.q_ring, own)
+        copies.store(dvs, copies.keys_of(tile, head), first, shared.dout.index(own.slot), dv)
+        copies.store(dks, copies.keys_of(tile, head), first, shared.q.index(own.slot), dk * sizes.scale)
+        pipeline.skip(shared.q_ring, other)
+        tma.store_wait(0)
+        pipeline.release(shared.q_ring, own)
+        at, kv_at = pipeline.advance(shared.q_ring, second), pipeline.advance(shared.kv_ring, kv_at)
+        work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
+
+
+@gluon.jit
+def _own_keys(shared: Shared, slot: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    k, v = shared.k.index(slot), shared.v.index(slot)
+    return k.slice(GROUP * GROUP_ROWS, GROUP_ROWS), v.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+
+
+@gluon.jit
+def _unhoisted(slot: gl.tensor, moving: Cursor) -> gl.tensor:
+    """`slot`, made to look as if it changed with a cursor.
+
+    Otherwise the addresses of all 16 pieces of K and V are worked out ahead of the loop, and spill.
+    """
+    return slot + (moving.slot >> 8)
 
 
 @gluon.jit
@@ -233,29 +242,27 @@ def _visit(
     q, dout = shared.q.index(at.slot), shared.dout.index(at.slot)
     pipeline.wait(shared.q_ring, at)
     s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=EDGE, is_async=True)
-    if SPEC.variant & 2:
+    lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
+    if _roomy(SPEC):
         dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-        lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)
-        p = softmax.weights(warpgroup_mma_wait(1, deps=[s_next]), lse_log2[None, :], sizes.scale_log2, q.dtype)
+        p = softmax.weights(warpgroup_mma_wait(1, deps=[s_next]), lse_log2, sizes.scale_log2, q.dtype)
         pipeline.acquire(shared.ds_ring, ds_at)
-        delta = shared.delta.index(at.slot).load(QUERY)
+        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
         dp = warpgroup_mma_wait(0, deps=[dp_next])
         p_left = gl.convert_layout(p.to(q.dtype), pipeline.left_operand(SPEC.v_width))
         dv_next = warpgroup_mma(p_left, dout, dv, is_async=True)
-    else:
-        lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)
-        p = softmax.weights(warpgroup_mma_wait(0, deps=[s_next]), lse_log2[None, :], sizes.scale_log2, q.dtype)
-        p = _narrow(p, q.dtype)
-        p_left = gl.convert_layout(p.to(q.dtype), pipeline.left_operand(SPEC.v_width))
+    else:  # Beside dk and dv there is no room for two float32 tiles, so the weights are narrowed before dp is made.
+        p = _narrow(softmax.weights(warpgroup_mma_wait(0, deps=[s_next]), lse_log2, sizes.scale_log2, q.dtype), q.dtype)
+        p_left = gl.convert_layout(p, pipeline.left_operand(SPEC.v_width))
         dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
         dv_next = warpgroup_mma(p_left, dout, dv, is_async=True)
         pipeline.acquire(shared.ds_ring, ds_at)
         dp = warpgroup_mma_wait(1, deps=[dp_next])
-        delta = shared.delta.index(at.slot).load(QUERY)
-    if SPEC.variant & 4 and q.dtype == gl.bfloat16:
-        ds = p * _narrow(dp - delta[None, :], q.dtype)
+        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
+    if p.dtype == gl.bfloat16:  # Widening p again would spill. In float16 the difference could overflow.
+        ds = p * _narrow(dp - delta, q.dtype)
     else:
-        ds = softmax.score_gradient(p.to(gl.float32), dp, delta[None, :]).to(q.dtype)
+        ds = softmax.score_gradient(p.to(gl.float32), dp, delta).to(q.dtype)
     ds_left = gl.convert_layout(ds, pipeline.left_operand(SPEC.qk_width))
     dk_next = warpgroup_mma(ds_left, q, dk, is_async=True)
     shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
@@ -268,38 +275,34 @@ def _visit(
 
 @gluon.jit
 def _narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`x.to(DTYPE)`, two values an instruction. LLVM converts them singly, at an eighth of the rate, if they are widened again."""
-    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    """`x.to(DTYPE)` in pairs. LLVM converts one value at a time, far more slowly, if the result is widened again."""
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(CONVERT, "=r,r,r", [x], dtype=DTYPE.value, is_pure=True, pack=2)
 
 
 @gluon.jit
 def _dq(dq_sum: Tensor, shared: Shared, table: gl.tensor, sizes: Sizes, order: Order, SPEC: gl.constexpr) -> None:
-    PIECES: gl.constexpr = SPEC.qk_width // DQ_COLUMNS
     unused = gl.zeros([GROUP_ROWS, DQ_COLUMNS], gl.float32, pipeline.accumulator(DQ_COLUMNS))
     kv_at, at, turn = pipeline.start(), pipeline.start(), gl.to_tensor(0)
-    for step in range(schedule.steps(order)):
-        tile, head, _kv_head = schedule.locate(step, table, order, sizes, SPEC.block_kv, True)
-        if table is None or tile.kv_len > 0:
-            blocks = ranges.query_blocks(tile, sizes, SPEC)
-            pipeline.wait(shared.kv_ring, kv_at)
-            for q_head in range(head * order.share, (head + 1) * order.share):
-                for n in range(blocks.hi - blocks.lo):
-                    first = ranges.edges_first(blocks, n) * SPEC.block_q
-                    pipeline.wait(shared.ds_ring, at)
-                    for part in gl.static_range(SPEC.block_q // GROUP_ROWS):
-                        ds = shared.ds.index(at.slot).slice(part * GROUP_ROWS, GROUP_ROWS, dim=1).permute((1, 0))
-                        for piece in gl.static_range(PIECES):
-                            k = shared.k.index(kv_at.slot).slice(piece * DQ_COLUMNS, DQ_COLUMNS, dim=1)
-                            dq_next = warpgroup_mma(ds, k, unused, use_acc=False, is_async=True)
-                            tma.store_wait(1)
-                            dq = warpgroup_mma_wait(0, deps=[dq_next])
-                            if piece == PIECES - 1 and part == SPEC.block_q // GROUP_ROWS - 1:
-                                pipeline.release(shared.ds_ring, at)
-                            rows = copies.queries_of(tile, q_head)
-                            copies.add(dq_sum, rows, first + part * GROUP_ROWS, piece * DQ_COLUMNS, shared.dq.index(turn), dq)
-                            turn ^= 1
-                    at = pipeline.advance(shared.ds_ring, at)
-            pipeline.release(shared.kv_ring, kv_at)
-            kv_at = pipeline.advance(shared.kv_ring, kv_at)
+    work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
+    while work < order.total:
+        tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
+        blocks = ranges.query_blocks(tile, sizes, SPEC)
+        for q_head in range(head * order.share, (head + 1) * order.share):
+            for n in range(blocks.hi - blocks.lo):
+                first, ds = ranges.edges_first(blocks, n) * SPEC.block_q, shared.ds.index(at.slot).permute((1, 0))
+                pipeline.wait(shared.ds_ring, at)
+                for COLUMN in gl.static_range(0, SPEC.qk_width, DQ_COLUMNS):
+                    k = shared.k.index(_unhoisted(kv_at.slot, at)).slice(COLUMN, DQ_COLUMNS, dim=1)
+                    dq_next = warpgroup_mma(ds, k, unused, use_acc=False, is_async=True)
+                    tma.store_wait(1)
+                    dq = warpgroup_mma_wait(0, deps=[dq_next])
+                    if SPEC.qk_width == COLUMN + DQ_COLUMNS:
+                        pipeline.release(shared.ds_ring, at)
+                    copies.add(dq_sum, copies.queries_of(tile, q_head), first, COLUMN, shared.dq.index(turn), dq)
+                    turn ^= 1
+                at = pipeline.advance(shared.ds_ring, at)
+        pipeline.release(shared.kv_ring, kv_at)
+        kv_at = pipeline.advance(shared.kv_ring, kv_at)
+        work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     tma.store_wait(0)

@@ -1,4 +1,4 @@
-"""The forward pass: one warp loads, and each of two or three warpgroups attends 64 queries of the tile."""
+"""The forward pass: one warp picks tiles and loads, and each of two or three warpgroups attends 64 of a tile's queries."""
 
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ from warpwave.attn.tiles.softmax import Softmax
 
 
 class Shared(NamedTuple):
+    work: gl.tensor
     q: gl.tensor  # a buffer for each slot and warpgroup
     k: gl.tensor
     v: gl.tensor
     out: gl.tensor  # a buffer for each warpgroup
-    q_ring: Ring
+    q_ring: Ring  # for work and q
     k_ring: Ring
     v_ring: Ring
 
@@ -45,6 +46,7 @@ def hopper_forward(
 ) -> None:
     GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
     shared = Shared(
+        pipeline.mailboxes(2),
         pipeline.buffers(queries.dtype, 2 * GROUPS, GROUP_ROWS, SPEC.qk_width),
         pipeline.buffers(keys.dtype, SPEC.stages, SPEC.block_kv, SPEC.qk_width),
         pipeline.buffers(values.dtype, SPEC.stages, SPEC.block_kv, SPEC.v_width),
@@ -53,11 +55,9 @@ def hopper_forward(
         pipeline.ring(SPEC.stages, 1, GROUPS),
         pipeline.ring(SPEC.stages, 1, GROUPS),
     )
-    queries = Tensor(queries, planes[0])
-    keys = Tensor(keys, planes[1])
-    values = Tensor(values, planes[2])
-    out = Tensor(out, planes[3])
-    spans = Spans(first, end, valid, span_strides)
+    queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
+    out, spans = Tensor(out, planes[3]), Spans(first, end, valid, span_strides)
+    # The last list is registers a thread. The first role gets what the others leave, which is as much as the second.
     if GROUPS == 2:
         gl.warp_specialize(
             [
@@ -101,11 +101,11 @@ def _load(
     SPEC: gl.constexpr,
 ) -> None:
     GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
-    q_at, kv_at = pipeline.start(), pipeline.start()
-    for step in range(schedule.steps(order)):
-        tile, head, kv_head = schedule.locate(step, table, order, sizes, SPEC.block_q, False)
+    work, q_at, kv_at = schedule.first_work(order), pipeline.start(), pipeline.start()
+    while work < order.total:
+        tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_q, False)
         if table is None or tile.q_len > 0:
-            pipeline.acquire(shared.q_ring, q_at)
+            pipeline.post(shared.work, shared.q_ring, q_at, work)
             pipeline.expect(shared.q_ring, q_at, GROUPS * queries.descriptor.block_type.nbytes)
             for group in gl.static_range(GROUPS):
                 q, first = shared.q.index(q_at.slot * GROUPS + group), tile.first + group * GROUP_ROWS
@@ -122,6 +122,9 @@ def _load(
                 pipeline.expect(shared.v_ring, kv_at, values.descriptor.block_type.nbytes)
                 copies.load(values, source, at, shared.v.index(kv_at.slot), shared.v_ring, kv_at)
                 kv_at = pipeline.advance(shared.k_ring, kv_at)
+        work = schedule.next_work(work, table, order)
+    pipeline.post(shared.work, shared.q_ring, q_at, work)
+    pipeline.publish(shared.q_ring, q_at)
 
 
 @gluon.jit
@@ -139,68 +142,55 @@ def _attend(
     """One warpgroup's queries of every tile. Keys go last to first, so a causal mask meets only the first block."""
     GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
     ROW: gl.constexpr = gl.SliceLayout(1, pipeline.accumulator(SPEC.block_kv))
-    OUT: gl.constexpr = pipeline.accumulator(SPEC.v_width)
-    WEIGHTS: gl.constexpr = pipeline.left_operand(SPEC.v_width)
     q_at, at = pipeline.start(), pipeline.start()
-    for step in range(schedule.steps(order)):
-        tile, head, _kv_head = schedule.locate(step, table, order, sizes, SPEC.block_q, False)
-        if table is None or tile.q_len > 0:
-            first = tile.first + GROUP * GROUP_ROWS
-            q_idx = first + gl.arange(0, GROUP_ROWS, ROW)
-            bounds = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
-            loaded_lo, loaded_hi = _loaded_blocks(tile, sizes, SPEC)
-            blocks = ranges.key_blocks(tile, first, GROUP_ROWS, sizes, SPEC)
-            # Queries that see nothing still take one block, wholly masked, so that the loop has no empty case.
-            hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
-            lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
-            at = _skip(shared, at, loaded_hi - hi)
+    work = pipeline.receive(shared.work, shared.q_ring, q_at)
+    while work < order.total:
+        tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_q, False)
+        first = tile.first + GROUP * GROUP_ROWS
+        q_idx = first + gl.arange(0, GROUP_ROWS, ROW)
+        bounds = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+        loaded_lo, loaded_hi = _loaded_blocks(tile, sizes, SPEC)
+        blocks = ranges.key_blocks(tile, first, GROUP_ROWS, sizes, SPEC)
+        # Queries that see nothing still take one block, wholly masked, so that the loop has no empty case.
+        hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
+        lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
+        at = _skip(shared, at, loaded_hi - hi)
+        q = shared.q.index(q_at.slot * GROUPS + GROUP)
+        if GROUPS == 2:  # There are registers to spare, and each product then reads a third less shared memory.
+            q = q.load(pipeline.left_operand(SPEC.block_kv))
 
-            pipeline.wait(shared.q_ring, q_at)
-            q = shared.q.index(q_at.slot * GROUPS + GROUP)
-            if SPEC.variant & 1:
-                q = q.load(pipeline.left_operand(SPEC.block_kv))
-            s = warpgroup_mma_wait(0, deps=[_start_scores(q, shared, at, SPEC)])
+        s = warpgroup_mma_wait(0, deps=[_start_scores(q, shared, at, SPEC)])
+        pipeline.release(shared.k_ring, at)
+        state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
+        state, s, _ = softmax.update(state, _hide(s, hi - 1, blocks, bounds, tile, spans, SPEC), sizes.scale_log2)
+        p = gl.convert_layout(s.to(shared.v.dtype), pipeline.left_operand(SPEC.v_width))
+        acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
+        for n in range(1, hi - lo):
+            # This block's scores are issued ahead of the product of the last one's weights and values.
+            last, at = at, pipeline.advance(shared.k_ring, at)
+            s_next = _start_scores(q, shared, at, SPEC)
+            acc_next = _start_values(p, acc, shared, last)
+            s = warpgroup_mma_wait(1, deps=[s_next])
             pipeline.release(shared.k_ring, at)
-            s = _hide(s, hi - 1, blocks, bounds, tile, spans, SPEC)
-            state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
+            s = _hide(s, hi - 1 - n, blocks, bounds, tile, spans, SPEC)
             state, s, rescale = softmax.update(state, s, sizes.scale_log2)
-            p = gl.convert_layout(s.to(shared.v.dtype), WEIGHTS)
-            acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, OUT)
-            for n in range(1, hi - lo):
-                # The softmax of this block runs while the tensor cores multiply the last one's weights by V.
-                last, at = at, pipeline.advance(shared.k_ring, at)
-                s_next = _start_scores(q, shared, at, SPEC)
-                if SPEC.variant & 4:
-                    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
-                pipeline.wait(shared.v_ring, last)
-                acc_next = warpgroup_mma(p, shared.v.index(last.slot), acc, is_async=True)
-                s = warpgroup_mma_wait(1, deps=[s_next])
-                pipeline.release(shared.k_ring, at)
-                s = _hide(s, hi - 1 - n, blocks, bounds, tile, spans, SPEC)
-                state, s, rescale = softmax.update(state, s, sizes.scale_log2)
-                if SPEC.variant & 2:
-                    # ptxas hoists the next wait above the exponentials unless a branch, such as this, parts them.
-                    pipeline.wait(shared.v_ring, last)
-                acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
-                pipeline.release(shared.v_ring, last)
-                p = gl.convert_layout(s.to(shared.v.dtype), WEIGHTS)
-                if not SPEC.variant & 4:
-                    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
-            if SPEC.variant & 4:
-                acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUT))[:, None]
-            pipeline.wait(shared.v_ring, at)
-            acc_last = warpgroup_mma(p, shared.v.index(at.slot), acc, is_async=True)
-            pipeline.release(shared.q_ring, q_at)
-            q_at = pipeline.advance(shared.q_ring, q_at)
+            acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
+            pipeline.release(shared.v_ring, last)
+            p = gl.convert_layout(s.to(shared.v.dtype), pipeline.left_operand(SPEC.v_width))
+            acc = _scale_rows(acc, rescale)
+        acc_last = _start_values(p, acc, shared, at)
+        pipeline.release(shared.q_ring, q_at)
 
-            norm, row_lse = softmax.finish(state)
-            gl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=q_idx < tile.q_len)
-            tma.store_wait(0)
-            acc, p = warpgroup_mma_wait(0, deps=[acc_last, p])
-            pipeline.release(shared.v_ring, at)
-            acc *= gl.convert_layout(norm, gl.SliceLayout(1, OUT))[:, None]
-            copies.store(out, copies.queries_of(tile, head), first, shared.out.index(GROUP), acc)
-            at = _skip(shared, pipeline.advance(shared.k_ring, at), lo - loaded_lo)
+        norm, row_lse = softmax.finish(state)
+        wanted = (q_idx < tile.q_len) & sequence.is_given(lse)
+        gl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)
+        tma.store_wait(0)
+        acc, p = warpgroup_mma_wait(0, deps=[acc_last, p])
+        pipeline.release(shared.v_ring, at)
+        copies.store(out, copies.queries_of(tile, head), first, shared.out.index(GROUP), _scale_rows(acc, norm))
+        at = _skip(shared, pipeline.advance(shared.k_ring, at), lo - loaded_lo)
+        q_at = pipeline.advance(shared.q_ring, q_at)
+        work = pipeline.receive(shared.work, shared.q_ring, q_at)
     tma.store_wait(0)
 
 
@@ -209,6 +199,17 @@ def _start_scores(q: gl.tensor, shared: Shared, at: Cursor, SPEC: gl.constexpr) 
     unused = gl.zeros([GROUP_ROWS, SPEC.block_kv], gl.float32, pipeline.accumulator(SPEC.block_kv))
     pipeline.wait(shared.k_ring, at)
     return warpgroup_mma(q, shared.k.index(at.slot).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_values(p: gl.tensor, acc: gl.tensor, shared: Shared, at: Cursor) -> gl.tensor:
+    pipeline.wait(shared.v_ring, at)
+    return warpgroup_mma(p, shared.v.index(at.slot), acc, is_async=True)
+
+
+@gluon.jit
+def _scale_rows(x: gl.tensor, by: gl.tensor) -> gl.tensor:
+    return x * gl.convert_layout(by, gl.SliceLayout(1, x.type.layout))[:, None]
 
 
 @gluon.jit
@@ -224,7 +225,7 @@ def _hide(
 @gluon.jit
 def _skip(shared: Shared, at: Cursor, blocks: gl.tensor) -> Cursor:
     """Pass over blocks that only other warpgroups see."""
-    for _ in range(blocks):
+    for _block in range(blocks):
         pipeline.skip(shared.k_ring, at)
         pipeline.skip(shared.v_ring, at)
         at = pipeline.advance(shared.k_ring, at)

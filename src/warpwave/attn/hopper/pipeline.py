@@ -41,6 +41,12 @@ def buffers(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMN
 
 
 @gluon.jit
+def mailboxes(SLOTS: gl.constexpr) -> gl.tensor:
+    """One int32 a slot, for `post` and `receive`."""
+    return gl.allocate_shared_memory(gl.int32, [SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
@@ -93,6 +99,19 @@ def skip(ring: Ring, at: Cursor) -> None:
     """Let a slot go unread. The wait keeps this reader from arriving twice in one phase."""
     wait(ring, at)
     release(ring, at)
+
+
+@gluon.jit
+def post(mailboxes: gl.tensor, ring: Ring, at: Cursor, value: gl.tensor) -> None:
+    """Acquire a slot, and leave a number for its readers to `receive` once it is published."""
+    acquire(ring, at)
+    mailboxes.index(at.slot).store(gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+
+
+@gluon.jit
+def receive(mailboxes: gl.tensor, ring: Ring, at: Cursor) -> gl.tensor:
+    wait(ring, at)
+    return gl.max(mailboxes.index(at.slot).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
 
 
 @gluon.jit

@@ -30,7 +30,7 @@ def portable_dq(
     SPEC: tl.constexpr,
 ) -> None:
     """dq for one tile of queries."""
-    tile, head, kv_head = schedule.locate(0, table, order, sizes, SPEC.block_q, False)
+    tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_q, False)
     if tile.q_len == 0:
         return
     spans = Spans(first, end, valid, span_strides)
@@ -86,7 +86,7 @@ def portable_dkdv(
     SPEC: tl.constexpr,
 ) -> None:
     """dk and dv for one tile of keys, summed over its query heads. Scores are transposed: keys by queries."""
-    tile, head, kv_head = schedule.locate(0, table, order, sizes, SPEC.block_kv, True)
+    tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_kv, True)
     if tile.kv_len == 0:
         return
     spans = Spans(first, end, valid, span_strides)
@@ -110,17 +110,14 @@ def portable_dkdv(
                 q_idx = at + tl.arange(0, SPEC.block_q)
                 q = memory.load(q_rows, at, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width, EDGE)
                 dout = memory.load(dout_rows, at, SPEC.block_q, SPEC.v_dim, SPEC.v_width, EDGE)
-                lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE, SPEC.variant & 1)
+                lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE)
                 s = tl.dot(k, q.T, input_precision="ieee")
-                if not SPEC.variant & 2:
-                    dp = tl.dot(v, dout.T, input_precision="ieee")
+                dp = tl.dot(v, dout.T, input_precision="ieee")
                 p = softmax.weights(s, lse_log2[None, :], sizes.scale_log2, q.dtype)
                 if EDGE:
                     kv_first, kv_end = scores.bounds(q_idx[None, :], tile, spans, sizes, SPEC)
                     p = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), p, 0.0)
                 dv = tl.dot(p.to(q.dtype), dout, dv, input_precision="ieee")
-                if SPEC.variant & 2:
-                    dp = tl.dot(v, dout.T, input_precision="ieee")
                 dk = tl.dot(softmax.score_gradient(p, dp, delta[None, :]).to(q.dtype), q, dk, input_precision="ieee")
 
     memory.store(memory.key_rows(dks, strides[4], tile, head, SPEC), tile.first, dk * sizes.scale, SPEC.qk_dim)

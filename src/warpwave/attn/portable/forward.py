@@ -27,7 +27,7 @@ def portable_forward(
     SPEC: tl.constexpr,
 ) -> None:
     """Attend one tile of queries to every key it can see."""
-    tile, head, kv_head = schedule.locate(0, table, order, sizes, SPEC.block_q, False)
+    tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_q, False)
     if tile.q_len == 0:
         return
     spans = Spans(first, end, valid, span_strides)
@@ -56,4 +56,5 @@ def portable_forward(
 
     norm, row_lse = softmax.finish(state)
     memory.store(memory.query_rows(out, strides[3], tile, head, SPEC), tile.first, acc * norm[:, None], SPEC.v_dim)
-    tl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=q_idx < tile.q_len)
+    wanted = (q_idx < tile.q_len) & sequence.is_given(lse)
+    tl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)

@@ -90,13 +90,10 @@ def save_statistics(
 
 
 @triton.jit
-def load_statistics(pairs: tl.tensor, q_idx: tl.tensor, q_len: tl.tensor, EDGE: tl.constexpr, V: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_statistics(pairs: tl.tensor, q_idx: tl.tensor, q_len: tl.tensor, EDGE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Zeros past the sequence's end. With zeros for q and dout too, such a query adds nothing to any gradient."""
-    if V == 0:
-        at = pairs + 2 * q_idx[:, None] + tl.arange(0, 4)[None, :] % 2
-        x = tl.load(at, mask=q_idx[:, None] < q_len, other=0.0) if EDGE else tl.load(at)
-        x, _ = tl.split(x.reshape(q_idx.shape[0], 2, 2).permute(0, 2, 1))
-        return tl.split(x)
-    else:
-        at = pairs + 2 * q_idx[:, None] + tl.arange(0, 2)[None, :]
-        return tl.split(tl.load(at, mask=q_idx[:, None] < q_len, other=0.0) if EDGE else tl.load(at))
+    # Each pair is read twice. With fewer elements than threads, Triton would have every thread load all that it uses.
+    at = pairs + 2 * q_idx[:, None] + tl.arange(0, 4)[None, :] % 2
+    twice = tl.load(at, mask=q_idx[:, None] < q_len, other=0.0) if EDGE else tl.load(at)
+    once, _ = tl.split(twice.reshape(q_idx.shape[0], 2, 2).permute(0, 2, 1))
+    return tl.split(once)

@@ -15,24 +15,31 @@ def divide(n: tl.tensor, by: Divisor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def steps(order: Order) -> tl.tensor:
-    """How many tiles this program takes."""
-    return ((order.units - tl.program_id(0) - 1) // tl.num_programs(0) + 1) * order.run
+def first_work(order: Order) -> tl.tensor:
+    """The number of this program's first tile. Numbers from `order.total` on mean that there is none."""
+    return tl.program_id(0) << order.paired
+
+
+@triton.jit
+def next_work(work: tl.tensor, table: tl.tensor, order: Order) -> tl.tensor:
+    if table is None:
+        return tl.where((work & order.paired) < order.paired, work + 1, work - order.paired + (tl.num_programs(0) << order.paired))
+    else:  # Only the device knows how unequal these tiles are, so whoever is free takes the next.
+        return tl.num_programs(0) + tl.atomic_add(sequence.taken(table), 1, sem="relaxed")
 
 
 @triton.jit
 def locate(
-    step: tl.tensor, table: tl.tensor, order: Order, sizes: Sizes, BLOCK: tl.constexpr, OF_KEYS: tl.constexpr
+    work: tl.tensor, table: tl.tensor, order: Order, sizes: Sizes, BLOCK: tl.constexpr, OF_KEYS: tl.constexpr
 ) -> tuple[Tile, tl.tensor, tl.tensor]:
-    """This program's `step`th tile, the head it is for, and that head's kv head.
+    """The tile with this number, the head it is for, and that head's kv head.
 
     A tile of keys is for query heads `head * order.share` up to the next head's.
     """
-    paired = order.run - 1
-    second = step & paired
-    rest, inner = divide(tl.program_id(0) + (step >> paired) * tl.num_programs(0), order.section)
+    second = work & order.paired
+    rest, inner = divide(work >> order.paired, order.section)
     outer, rank = divide(rest, order.tiles)
-    lane = (outer * order.section.value + inner) * order.run + second
+    lane = ((outer * order.section.value + inner) << order.paired) + second
     # Under a causal mask the last queries and the first keys have the most work, so they go first.
     index = tl.where(second == (0 if OF_KEYS else 1), rank, order.tiles.value - 1 - rank)
     if table is None:

@@ -42,6 +42,12 @@ def dense_tile(batch: tl.tensor, first: tl.tensor, sizes: Sizes, OF_KEYS: tl.con
 
 
 @triton.jit
+def taken(table: tl.tensor) -> tl.tensor:
+    """A counter of the tiles that programs have claimed: the spare last field of the table's first row."""
+    return table + TABLE_WIDTH - 1
+
+
+@triton.jit
 def read_tile(table: tl.tensor, slot: tl.tensor) -> Tile:
     row = table + slot.to(tl.int64) * TABLE_WIDTH
     reach = Reach(tl.load(row + 7), tl.load(row + 8), tl.load(row + 9), tl.load(row + 10))
@@ -56,12 +62,19 @@ def write_tile(table: tl.tensor, slot: tl.tensor, tile: Tile) -> None:
         tl.store(row + field, tile[field])
     for field in tl.static_range(4):
         tl.store(row + 7 + field, tile.reach[field])
+    tl.store(taken(row), 0)
 
 
 @triton.jit
 def diagonal(tile: Tile, sizes: Sizes) -> tl.tensor:
     """Query i lies on the diagonal at key i + diagonal."""
     return (tile.kv_len - tile.q_len) * sizes.bottom_right + sizes.shift
+
+
+@triton.jit
+def is_given(buffer: tl.tensor) -> tl.tensor:
+    """False for a null pointer, which stands for an unwanted result without costing a second compile."""
+    return buffer.to(tl.int64) != 0
 
 
 @triton.jit
