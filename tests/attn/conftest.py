@@ -3,19 +3,23 @@ import math
 import pytest
 import torch
 
+from warpwave.runtime import queues
+
 
 @pytest.fixture(autouse=True)
 def fresh_buffers_hold_nan(request, monkeypatch):
     """So that a missing store shows. Tests that trace or measure the call are marked `real_buffers`."""
+    queues.forget()
+    request.addfinalizer(queues.forget)
     if request.node.get_closest_marker("real_buffers"):
         return
-    new_empty = torch.Tensor.new_empty
+    allocator = queues.allocator
 
-    def poisoned(self, *args, **kwargs):
-        x = new_empty(self, *args, **kwargs)
-        return x.fill_(math.nan if x.is_floating_point() else 123456789) if x.numel() else x
+    def poisoning(device, shape, dtype):
+        new = allocator(device, shape, dtype)
+        return lambda: new().fill_(math.nan if dtype.is_floating_point else 123456789)
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    monkeypatch.setattr(queues, "allocator", poisoning)
 
 
 @pytest.fixture

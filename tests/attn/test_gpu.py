@@ -21,15 +21,20 @@ def assert_same(got, wanted):
         torch.testing.assert_close(a, b, **({} if i == 2 else {"rtol": 0, "atol": 0}))
 
 
+@pytest.fixture(autouse=True)
+def memory_is_given_back():
+    yield
+    torch.cuda.empty_cache()  # Other test processes share the card.
+
+
 def needs_gib(gib):
-    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gib * 2**30:
         pytest.skip(f"needs {gib} GiB free")
 
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (300, 0)}], ids=str)
-@pytest.mark.parametrize(("batch", "length", "heads"), [(4, 1500, (22, 22)), (3, 2100, (15, 3)), (33, 256, (16, 8))])
+@pytest.mark.parametrize(("batch", "length", "heads"), [(4, 700, (22, 22)), (1, 4200, (6, 2)), (33, 256, (16, 8))])
 def test_more_tiles_than_multiprocessors(kernel_backend, dim, options, batch, length, heads):
     q, k, v = random_qkv("cuda", batch=batch, q_len=length, heads=heads, dims=(dim, dim), dtype=torch.bfloat16)
     assert_right(q, k, v, backend=kernel_backend, **options)
@@ -38,7 +43,7 @@ def test_more_tiles_than_multiprocessors(kernel_backend, dim, options, batch, le
 @pytest.mark.parametrize("dim", [64, 128])
 def test_one_long_sequence_among_many_short_ones(kernel_backend, ints, dim):
     seqs = ww.Sequences(lengths=ints([3, 0, 70, 129] * 20 + [3000] + [1, 200] * 10))
-    inputs = random_qkv("cuda", q_len=9100, heads=(8, 4), dims=(dim, dim), dtype=torch.bfloat16, layout="thd")
+    inputs = random_qkv("cuda", q_len=9100, heads=(4, 2), dims=(dim, dim), dtype=torch.bfloat16, layout="thd")
     assert_right(*poison(*inputs, seqs), layout="thd", seqs=seqs, causal=True, backend=kernel_backend)
 
 
@@ -53,7 +58,7 @@ def test_ragged_tensors_with_nothing_mapped_before_them(kernel_backend):
 def test_strides_that_pass_2_to_the_31(kernel_backend, axis):
     needs_gib(6)
     pool = torch.empty(2**31 + 2**26, dtype=torch.float16, device="cuda")
-    strides = {"batch": (2**31 + 64, 64, 32), "row": (64, 2**25, 32), "head": (65 * 32, 32, 2**31 + 64)}[axis]
+    strides = {"batch": (2**31 + 64, 64, 32, 1), "row": (64, 2**25, 32, 1), "head": (65 * 32, 32, 2**31 + 64, 1)}[axis]
     views = [pool.as_strided((2, 65, 2, 32), strides, 2**16 * i).normal_() for i in range(4)]
     assert_right(*views[:3], dout=views[3], causal=True, backend=kernel_backend)
 

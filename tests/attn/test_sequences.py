@@ -1,11 +1,14 @@
 """Packed and padded sequences. Padding holds NaN throughout."""
 
+import math
+
 import pytest
 import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, from_bshd, poison, ramp, random_qkv
 from warpwave.attn import checks
+from warpwave.runtime import queues
 
 
 def assert_packed_right(device, backend, rows, seqs, kv_rows=None, kv_seqs=None, dims=(32, 32), **options):
@@ -104,14 +107,12 @@ def test_more_sequences_than_the_scheduler_reads_at_once(backend, device, ints):
 def test_wrong_values_that_go_unread_write_nothing_out_of_bounds(backend, device, ints, monkeypatch, layout, given):
     buffers = []
 
-    def guarded(self, shape, dtype=None):
-        size = torch.Size(shape).numel()
-        buffers.append(torch.full((size + 2 * 8192,), 77, dtype=dtype or self.dtype, device=self.device))
-        return buffers[-1][8192:-8192].view(shape)
+    def guarded(device, shape, dtype):
+        buffers.append(torch.full((math.prod(shape) + 2 * 8192,), 77, dtype=dtype, device=device))
+        return lambda buffer=buffers[-1]: buffer[8192:-8192].view(shape)
 
-    new_empty = torch.Tensor.new_empty
     monkeypatch.setattr(checks, "wanted", lambda device: False)
-    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, shape, **kw: new_empty(x, 0, **kw) if shape == 0 else guarded(x, shape, kw.get("dtype")))
+    monkeypatch.setattr(queues, "allocator", guarded)
     x = from_bshd(torch.randn(3, 40, 2, 32).to(device, torch.float16), layout).requires_grad_()
     seqs = ww.Sequences(**{name: ints(values) for name, values in given.items()})
     out = ww.attention(x, x, x, layout=layout, seqs=seqs, backend=backend)

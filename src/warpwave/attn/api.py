@@ -64,13 +64,11 @@ def attention(
         _refuse(dropout, (alibi, rotary, softcap, sinks, bias, score_mod))
     q, k, v, options = _normalise(q, k, v, layout, causal, align, window, scale, deterministic, backend)
     if seqs is None and kv_seqs is None and mask is None:
-        out, lse = ops.attend(q, k, v, NO_INDICES, options)
-    else:
-        indices = _indices(seqs, kv_seqs, mask)
-        keys = seqs if kv_seqs is None else kv_seqs
-        max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
-        out, lse = ops.attend(q, k, v, indices, options, max_lengths)
-    return (out, lse) if return_lse else out
+        return ops.attend(q, k, v, NO_INDICES, options, (None, None), return_lse)
+    indices = _indices(seqs, kv_seqs, mask)
+    keys = seqs if kv_seqs is None else kv_seqs
+    max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
+    return ops.attend(q, k, v, indices, options, max_lengths, return_lse)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:

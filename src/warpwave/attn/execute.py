@@ -11,9 +11,7 @@ from warpwave.attn import checks
 from warpwave.attn.plan import Plan, make_plan
 from warpwave.attn.problem import NO_INDICES, Array, Indices, Options, Problem, validate
 from warpwave.attn.reference import Reference
-from warpwave.runtime.backends import best_allowed
-from warpwave.runtime.launch import Queue
-from warpwave.runtime.queues import queue_of
+from warpwave.runtime import backends, queues
 
 _Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
@@ -21,18 +19,11 @@ _Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 class Backend(Protocol):
     """Runs one problem. Results are new contiguous tensors."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, indices: Indices) -> tuple[Tensor, Tensor]: ...
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, indices: Indices, with_lse: bool) -> tuple[Tensor, Tensor]:
+        """The second result means nothing unless `with_lse`."""
 
     def backward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        dout: Tensor,
-        dlse: Tensor | None,
-        indices: Indices,
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, indices: Indices
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
@@ -44,24 +35,24 @@ class Call(NamedTuple):
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> Call:
     """The call for tensors like these. This is on every call's path, so it only builds a cache key."""
-    device = q.device
     return _prepare(
-        (q.shape, q.stride(), q.dtype, device),
+        (q.shape, q.stride(), q.dtype, q.device),
         (k.shape, k.stride(), k.dtype, k.device),
         (v.shape, v.stride(), v.dtype, v.device),
-        indices if indices is NO_INDICES else tuple([x if x is None else _signature(x) for x in indices]),
+        None if indices is NO_INDICES else tuple([x if x is None else _signature(x) for x in indices]),
         options,
-        queue_of(device),
-        best_allowed(),
+        backends.setting(),
     )
 
 
-def forward(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, indices: Indices, max_lengths: checks.MaxLengths
-) -> tuple[Tensor, Tensor]:
+def prepare_checked(
+    q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, max_lengths: checks.MaxLengths
+) -> Call:
+    """The same, after a look at the values of `indices` where that is wanted."""
+    call = prepare(q, k, v, indices, options)
     if indices is not NO_INDICES and checks.wanted(q.device):
         checks.check_values(call.problem, indices, max_lengths)
-    return call.backend.forward(q, k, v, indices)
+    return call
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> Problem:
@@ -79,29 +70,24 @@ def _array(signature: _Signature) -> Array:
     return Array(tuple(shape), strides, str(dtype).removeprefix("torch."), str(device))
 
 
-def _problem(q: _Signature, k: _Signature, v: _Signature, indices: tuple[Any, ...], options: Options) -> Problem:
-    return validate(_array(q), _array(k), _array(v), Indices(*(x and _array(x) for x in indices)), options)
+def _problem(q: _Signature, k: _Signature, v: _Signature, indices: tuple[Any, ...] | None, options: Options) -> Problem:
+    arrays = Indices(*(None if x is None else _array(x) for x in indices or ()))
+    return validate(_array(q), _array(k), _array(v), arrays, options)
 
 
-@functools.lru_cache(maxsize=1024)
+@queues.cached
 def _prepare(
-    q: _Signature,
-    k: _Signature,
-    v: _Signature,
-    indices: tuple[Any, ...],
-    options: Options,
-    queue: Queue,
-    best: str | None,
+    q: _Signature, k: _Signature, v: _Signature, indices: tuple[Any, ...] | None, options: Options, setting: object
 ) -> Call:
-    problem = _problem(q, k, v, indices, options)
-    plan = make_plan(problem, queue.target, best)
-    if plan.backend == "reference" and q[3].type != "cpu" and "reference" not in (options.backend, best):
+    problem, device, best = _problem(q, k, v, indices, options), q[3], backends.best_allowed()
+    plan = make_plan(problem, queues.queue_of(device).target, best)
+    if plan.backend == "reference" and device.type not in ("cpu", "meta") and "reference" not in (options.backend, best):
         _warn_once(f"warpwave is using its slow reference backend on {plan.target.name}: {plan.declined['portable']}")
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
         return Call(problem, plan, Reference(problem))
     from warpwave.attn.fused import Fused  # Needs Triton.
 
-    return Call(problem, plan, Fused(problem, plan, queue, (q[1], k[1], v[1])))
+    return Call(problem, plan, Fused(problem, plan, device, (q[1], k[1], v[1])))
 
 
 @functools.cache

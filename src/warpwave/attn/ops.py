@@ -5,6 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active as _transforms_active
+from torch._C import _is_tracing
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from warpwave.attn import batching, execute
 from warpwave.attn.checks import MaxLengths
@@ -20,37 +25,31 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, max_lengths: MaxLengths = (None, None)
-) -> tuple[Tensor, Tensor]:
-    """Differentiable (out, lse)."""
+    q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, max_lengths: MaxLengths, with_lse: bool
+) -> Any:
+    """The output, or (out, lse); differentiable."""
     if _unobserved(q, k, v):
-        call = execute.prepare(q, k, v, indices, options)
+        backend = execute.prepare_checked(q, k, v, indices, options, max_lengths).backend
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-            return _Direct.apply(q, k, v, call, indices, max_lengths)
-        if not _in_forward_mode():
-            return execute.forward(call, q, k, v, indices, max_lengths)
-    if not torch.compiler.is_compiling() and (torch._C._are_functorch_transforms_active() or _in_forward_mode()):
-        return _Transformed.apply(q, k, v, *indices, *options, *max_lengths)
-    return forward(q, k, v, *indices, *options, *max_lengths)
+            return _apply_direct(q, k, v, (backend, indices, options, with_lse))
+        results = backend.forward(q, k, v, indices, with_lse)
+    elif not is_compiling() and (_transforms_active() or forward_ad._current_level >= 0):
+        results = _Transformed.apply(q, k, v, *indices, *options, *max_lengths)
+    else:
+        results = forward(q, k, v, *indices, *options, *max_lengths)
+    return results if with_lse else results[0]
 
 
 def _unobserved(a: Tensor, b: Tensor, c: Tensor) -> bool:
     """Whether nothing traces or transforms the call, so that it may skip the dispatcher, which costs more than a launch."""
     return (
-        not torch.compiler.is_compiling()
+        not is_compiling()
         and type(a) in _PLAIN
         and type(b) in _PLAIN
         and type(c) in _PLAIN
-        and not a.is_meta
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
+        and not (a.is_meta or _dispatch_modes() or _transforms_active() or _is_tracing())
+        and forward_ad._current_level < 0  # Tangents must meet an autograd.Function, which refuses them.
     )
-
-
-def _in_forward_mode() -> bool:
-    """Forward-mode AD must meet an autograd.Function, which refuses it; anything else would drop the tangent."""
-    return torch.autograd.forward_ad._current_level >= 0
 
 
 def _unpack(rest: Sequence[Any]) -> tuple[Indices, Options]:
@@ -64,7 +63,7 @@ def _unpack(rest: Sequence[Any]) -> tuple[Indices, Options]:
 )
 def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     indices, options = _unpack(rest)
-    return execute.forward(execute.prepare(q, k, v, indices, options), q, k, v, indices, (rest[-2], rest[-1]))
+    return execute.prepare_checked(q, k, v, indices, options, rest[-2:]).backend.forward(q, k, v, indices, True)
 
 
 @torch.library.custom_op(
@@ -151,25 +150,27 @@ class _Direct(torch.autograd.Function):
     """The same gradient, for calls that skip the dispatcher."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, call: execute.Call, indices: Indices, max_lengths: MaxLengths
-    ) -> tuple[Tensor, Tensor]:
-        out, lse = execute.forward(call, q, k, v, indices, max_lengths)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, rest: tuple[execute.Backend, Indices, Options, bool]) -> Any:
+        backend, indices, ctx.options, with_lse = rest
+        out, lse = backend.forward(q, k, v, indices, True)
         ctx.save_for_backward(q, k, v, out, lse, *(() if indices is NO_INDICES else indices))
+        if not with_lse:
+            return out
         ctx.set_materialize_grads(False)
-        ctx.options = call.problem.options
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *saved = ctx.saved_tensors
         indices = Indices(*saved) if saved else NO_INDICES
-        dout = torch.zeros_like(out) if dout is None else dout
-        if torch.is_grad_enabled() or not _unobserved(dout, q, k):
-            grads = _Gradients.apply(q, k, v, out, lse, dout, dlse, *indices, *ctx.options)
-        else:
-            # Prepared anew: a saved-tensor hook may hand the tensors back with other strides.
-            grads = execute.prepare(q, k, v, indices, ctx.options).backend.backward(
-                q, k, v, out, lse, dout, dlse, indices
-            )
-        return *grads, None, None, None
+        tensors = (q, k, v, out, lse, torch.zeros_like(out) if dout is None else dout, dlse)
+        # `is_grads_batched` hands over tensors that look plain but have no storage.
+        stored = torch._C._has_storage(tensors[5]) and (dlse is None or torch._C._has_storage(dlse))
+        if torch.is_grad_enabled() or not (stored and _unobserved(tensors[5], q, k)):
+            return *_Gradients.apply(*tensors, *indices, *ctx.options), None
+        # Prepared anew: a saved-tensor hook may hand the tensors back with other strides.
+        return *execute.prepare(q, k, v, indices, ctx.options).backend.backward(*tensors, indices), None
+
+
+# What Function.apply calls after its handling of torch.func, which `_unobserved` has ruled out.
+_apply_direct = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]

@@ -41,7 +41,7 @@ class Reference:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, indices: Indices) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, indices: Indices, with_lse: bool) -> tuple[Tensor, Tensor]:
         problem = self._problem
         out = q.new_zeros(problem.laid_out(problem.out))
         lse = q.new_full(problem.lse_shape, -math.inf, dtype=torch.float32)

@@ -20,8 +20,11 @@ class Interpreter:
     def __init__(self, target: Target) -> None:
         self.target = target
 
+    def stream(self) -> int:
+        return 0
+
     def bind(self, launch: Launch) -> Callable[..., None]:
-        def run(*buffers: Any) -> None:
+        def run(stream: int, *buffers: Any) -> None:
             with _running, _mended():
                 launch.kernel[(launch.grid,)](*launch.arguments(buffers))
 

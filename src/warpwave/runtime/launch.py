@@ -82,5 +82,8 @@ class Queue(Protocol):
 
     target: Target
 
+    def stream(self) -> int | None:
+        """The stream to launch on, or None while another GPU is the current one."""
+
     def bind(self, launch: Launch) -> Callable[..., None]:
-        """A function of the launch's buffers that runs it. Every call must bring the same dtypes and alignments."""
+        """A function of a stream and the launch's buffers. Every call must bring the same dtypes and alignments."""

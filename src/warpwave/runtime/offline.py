@@ -39,8 +39,11 @@ class Compiler:
         self.target = Target(vendor, arch, arch, units=128, triton=versions.installed())
         self.kernels: list[Any] = []
 
+    def stream(self) -> int:
+        return 0
+
     def bind(self, launch: Launch) -> Callable[..., None]:
-        return lambda *buffers: self.kernels.append(launch.compile(buffers))
+        return lambda stream, *buffers: self.kernels.append(launch.compile(buffers))
 
     def reports(self) -> list[Report]:
         return [(_amd_report if self.target.vendor == "amd" else _nvidia_report)(kernel) for kernel in self.kernels]
@@ -63,13 +66,12 @@ def compiling_for(arch: str) -> Iterator[Compiler]:
     """Inside, ops on CPU tensors compile the kernels they would launch on `arch` and leave their results unwritten."""
     if versions.interpreting():
         raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
-    compiler, cpu, active = Compiler(arch), torch.device("cpu"), driver._active
+    compiler, active = Compiler(arch), driver._active
     driver.set_active(compiler)
-    queues.QUEUES[cpu] = compiler
     try:
-        yield compiler
+        with queues.standing_in(torch.device("cpu"), compiler):
+            yield compiler
     finally:
-        del queues.QUEUES[cpu]
         driver.set_active(active)
 
 

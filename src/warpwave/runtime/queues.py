@@ -1,8 +1,11 @@
 """Running launches on a torch device: the right GPU, its current stream, and as little host time as can be."""
 
+import contextlib
+import functools
+import math
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -10,19 +13,52 @@ from warpwave.runtime import interpreter, versions
 from warpwave.runtime.launch import Launch, Queue
 from warpwave.runtime.target import Target, target_of
 
-QUEUES: dict[torch.device, Queue] = {}
-"""Each device's queue. The offline compiler stands in for the CPU's."""
-
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_queues: dict[torch.device, Queue] = {}
+_caches: list[Any] = []
 _compiling = threading.Lock()  # Triton's caches and its loading of a binary are not thread-safe.
 
 
 def queue_of(device: torch.device) -> Queue:
-    queue = QUEUES.get(device)
+    queue = _queues.get(device)
     if queue is None:
         target = target_of(device)
         compiled = target.vendor and not target.interpreted
-        queue = QUEUES[device] = _Gpu(target, device.index) if compiled else interpreter.Interpreter(target)
+        queue = _queues[device] = _Gpu(target, device.index) if compiled else interpreter.Interpreter(target)
     return queue
+
+
+def cached(prepare: _Function) -> _Function:
+    """Keep the latest results of a function that binds launches to queues."""
+    _caches.append(functools.lru_cache(maxsize=512)(prepare))
+    return cast(_Function, _caches[-1])
+
+
+def forget() -> None:
+    """Drop every bound launch. Compiled kernels stay in Triton's cache."""
+    for cache in _caches:
+        cache.cache_clear()
+
+
+@contextlib.contextmanager
+def standing_in(device: torch.device, queue: Queue) -> Iterator[None]:
+    """Inside, launches for `device` go to `queue`."""
+    earlier, _queues[device] = queue_of(device), queue
+    forget()
+    try:
+        yield
+    finally:
+        _queues[device] = earlier
+        forget()
+
+
+def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised contiguous tensor. For a GPU, that device must be the current one."""
+    # Inductor's allocator skips the dispatcher, and takes half the time of torch.empty.
+    quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if device.type != "cuda" or quick is None:
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    return functools.partial(quick, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
 
 class _Thread(threading.local):
@@ -35,35 +71,36 @@ class _Gpu:
         self._index = index
         self._thread = _Thread()
 
+    def stream(self) -> int | None:
+        if torch._C._cuda_getDevice() != self._index:
+            return None
+        if not self._thread.has_context:
+            # A new thread, autograd's included, has no current context, and TMA descriptors need one.
+            torch.cuda.set_device(self._index)
+            self._thread.has_context = True
+        return torch._C._cuda_getCurrentRawStream(self._index)
+
     def bind(self, launch: Launch) -> Callable[..., None]:
         from triton import knobs
 
-        index, thread, runtime = self._index, self._thread, knobs.runtime
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-        loaded: tuple[Any, Any] | None = None
+        public: Any = None
+        direct: Any = None
+        runtime = knobs.runtime
 
-        def run(*buffers: Any) -> None:
-            nonlocal loaded
-            if current_device() != index:
-                with torch.cuda.device(index):
-                    return run(*buffers)
-            if not thread.has_context:
-                # A new thread, autograd's included, has no current context, and TMA descriptors need one.
-                torch.cuda.set_device(index)
-                thread.has_context = True
-            if loaded is None:
-                loaded = _load(launch, buffers)
-            public, direct = loaded
-            if direct is None or getattr(runtime.launch_enter_hook, "calls", runtime.launch_enter_hook):
-                return public(*launch.arguments(buffers), stream=current_stream(index))
-            return direct(current_stream(index), buffers)
+        def run(stream: int, *buffers: Any) -> None:
+            nonlocal public, direct
+            if public is None:
+                direct, public = _load(launch, buffers)
+            # Only Triton's own launcher serves a profiler's hooks.
+            if direct is None or getattr(runtime.launch_enter_hook, "calls", True):
+                return public(*launch.arguments(buffers), stream=stream)
+            return direct(stream, buffers)
 
         return run
 
 
 def _load(launch: Launch, buffers: Sequence[Any]) -> tuple[Any, Any]:
-    """Triton's public launcher, which also serves profilers' hooks, and the direct one if there is one."""
     with _compiling:
         compiled = launch.compile(buffers)
         public = compiled[launch.grid, 1, 1]
-    return public, versions.direct_launcher(compiled, launch.grid, launch.boxes, (*launch.operands, launch.spec))
+    return versions.direct_launcher(compiled, launch.grid, launch.boxes, (*launch.operands, launch.spec)), public

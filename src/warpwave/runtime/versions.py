@@ -44,28 +44,31 @@ def direct_launcher(
         return None
     if metadata.global_scratch_size or metadata.profile_scratch_size:
         return None
-    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
-    from triton.runtime import driver
-
     launch = compiled.run.launch
     if boxes:
         launch = inspect.getclosurevars(launch).nonlocals["launcher"]
-    encode = driver.active.utils.fill_tma_descriptor
     flags = (metadata.launch_cooperative_grid, metadata.launch_pdl)
     head = (compiled.function, *flags, None, None, compiled.packed_metadata, None, None, None)
-    maps = []
-    for box, meta in zip(boxes, metadata.tensordesc_meta or (), strict=True):
-        element = (meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]])
-        maps.append(((*element, meta["block_size"], box.shape, box.strides, 0), box.shape + box.strides))
+    maps = [_tensor_map(box, meta) for box, meta in zip(boxes, metadata.tensordesc_meta or (), strict=True)]
     count = len(maps)
 
     def run(stream: int, buffers: Sequence[Any]) -> None:
-        args = []
-        for (geometry, extents), buffer in zip(maps, buffers, strict=False):
-            args.append(encode(buffer.data_ptr(), *geometry))
-            args += extents
+        args = [grid, 1, 1, stream, *head]
+        for tensor_map, buffer in zip(maps, buffers):  # noqa: B905  (a keyword makes zip three times slower)
+            args += tensor_map(buffer.data_ptr())
         for buffer in buffers[count:]:
             args.append(None if buffer is None else buffer.data_ptr())
-        launch(grid, 1, 1, stream, *head, *args, *constants)
+        args += constants
+        launch(*args)
 
     return run
+
+
+def _tensor_map(box: Any, meta: dict[str, Any]) -> Callable[[int], tuple[Any, ...]]:
+    """From an address to the launcher's arguments for one TMA descriptor. Torch's allocator repeats its addresses."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+    from triton.runtime import driver
+
+    encode, element = driver.active.utils.fill_tma_descriptor, TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]]
+    geometry = (meta["swizzle"], meta["elem_size"], element, meta["block_size"], box.shape, box.strides, 0)
+    return functools.lru_cache(maxsize=128)(lambda address: (encode(address, *geometry), *box.shape, *box.strides))

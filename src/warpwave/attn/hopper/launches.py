@@ -68,7 +68,7 @@ def _spec(problem: Problem, tiles: Tiles) -> Spec:
     """TMA pads a head dim with zeros and does all addressing, so one kernel serves every dim of a width."""
     spec = operands.spec_of(problem, tiles, (Strides(0, 0, 0),))
     qk, v = max(spec.qk_width, 64), max(spec.v_width, 64)
-    return dataclasses.replace(spec, qk_dim=qk, qk_width=qk, v_dim=v, v_width=v)
+    return dataclasses.replace(spec, qk_dim=qk, qk_width=qk, v_dim=v, v_width=v, wide=bool(tiles.waves_per_eu))
 
 
 def _launch(
