@@ -1,4 +1,4 @@
-"""Fused attention for AMD and NVIDIA GPUs. Names load on first use, so importing this loads neither torch nor Triton."""
+"""Fused attention for AMD and NVIDIA GPUs. Names load on first use, so this imports neither torch nor Triton."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

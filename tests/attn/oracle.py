@@ -17,7 +17,9 @@ def from_bshd(x, layout):
     return x[0] if layout == "thd" else x.permute(["bshd".index(axis) for axis in layout]).contiguous()
 
 
-def random_qkv(device, *, batch=1, q_len=33, kv_len=None, heads=(2, 2), dims=(32, 32), dtype=torch.float16, layout="bshd"):
+def random_qkv(
+    device, *, batch=1, q_len=33, kv_len=None, heads=(2, 2), dims=(32, 32), dtype=torch.float16, layout="bshd"
+):
     kv_len = q_len if kv_len is None else kv_len
     shapes = ((q_len, heads[0], dims[0]), (kv_len, heads[1], dims[0]), (kv_len, heads[1], dims[1]))
     return [from_bshd(torch.randn(batch, *shape).to(device, dtype), layout) for shape in shapes]
@@ -97,7 +99,7 @@ def largest(x):
 
 
 def assert_within_contract(name, got, exact, in_dtype):
-    """At most twice eager's error (three times for gradients) plus one epsilon; in float32, 2e-5 of the largest value."""
+    """Twice eager's error (three times for gradients) plus one epsilon; in float32, 2e-5 of the largest value."""
     assert got.shape == exact.shape, name
     assert got.dtype == (torch.float32 if name == "lse" else in_dtype.dtype), name
     finite = exact.isfinite()

@@ -59,7 +59,9 @@ def test_the_diagonal_lies_where_the_manual_says(backend, device, q_len, kv_len,
 
 
 def test_queries_that_see_no_key_give_zeros(backend, device):
-    out, lse, dq, _, _ = assert_right(*random_qkv(device, q_len=300, kv_len=2), causal=True, through_lse=True, backend=backend)
+    out, lse, dq, _, _ = assert_right(
+        *random_qkv(device, q_len=300, kv_len=2), causal=True, through_lse=True, backend=backend
+    )
     assert not out[:, :298].any()
     assert not dq[:, :298].any()
     assert lse[:, :, :298].isneginf().all()
@@ -90,7 +92,9 @@ def test_gradients_are_summed_over_a_group(backend, device, heads):
     assert_right(*random_qkv(device, q_len=70, heads=heads), causal=True, backend=backend)
 
 
-@pytest.mark.parametrize("dims", [(1, 1), (8, 8), (33, 33), (80, 80), (96, 96), (192, 128), (32, 64), (128, 40)], ids=str)
+@pytest.mark.parametrize(
+    "dims", [(1, 1), (8, 8), (33, 33), (80, 80), (96, 96), (192, 128), (32, 64), (128, 40)], ids=str
+)
 def test_odd_head_dims(backend, device, dims):
     serves(backend, dims)
     assert_right(*random_qkv(device, batch=2, q_len=35, dims=dims), backend=backend)
@@ -149,13 +153,18 @@ def test_the_lse_is_a_natural_log(backend, device):
 
 def test_pieces_merged_by_their_lse_have_the_gradient_of_the_whole(backend, device):
     def merged(q, k, v):
-        parts = [ww.attention(q, k[:, at], v[:, at], return_lse=True, backend=backend) for at in (slice(20), slice(20, 50))]
+        parts = [
+            ww.attention(q, k[:, at], v[:, at], return_lse=True, backend=backend) for at in (slice(20), slice(20, 50))
+        ]
         lse = torch.logaddexp(parts[0][1], parts[1][1])
         return sum(out * (part - lse).exp().mT[..., None] for out, part in parts).to(q.dtype), lse
 
     q, k, v = random_qkv(device, q_len=5, kv_len=50)
     dout = torch.randn_like(q)
-    runs = [with_gradients(f, *(x.to(t) for x in (q, k, v, dout))) for f, t in ((merged, q.dtype), (eager, torch.float64), (eager, q.dtype))]
+    runs = [
+        with_gradients(f, *(x.to(t) for x in (q, k, v, dout)))
+        for f, t in ((merged, q.dtype), (eager, torch.float64), (eager, q.dtype))
+    ]
     for results in zip(("out", "lse", "dq", "dk", "dv"), *runs, strict=True):
         assert_within_contract(*results)
 

@@ -69,7 +69,11 @@ LACKING = [
     ({"v": zeros((2, 8, 4, 264))}, "v has head dim 264; the limit is 256"),
     ({"backend": "hopper"}, "backend 'hopper' cannot run this call: it needs an H100"),
 ]
-CASES = [(kind, *case) for kind, cases in ((ValueError, WRONG), (TypeError, WRONG_TYPE), (NotImplementedError, LACKING)) for case in cases]
+CASES = [
+    (kind, *case)
+    for kind, cases in ((ValueError, WRONG), (TypeError, WRONG_TYPE), (NotImplementedError, LACKING))
+    for case in cases
+]
 
 
 @pytest.mark.parametrize(("kind", "arguments", "message"), CASES, ids=[case[2] for case in CASES])

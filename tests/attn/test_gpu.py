@@ -71,7 +71,9 @@ def test_results_past_2_to_the_31_elements(kernel_backend, ints):
     q[-150:] = small[0]
     options = {"layout": "thd", "kv_seqs": ww.Sequences(ints([0, 150])), "causal": True, "backend": kernel_backend}
     wanted = run(*small, small[0], seqs=options["kv_seqs"], **options)
-    out, lse, dq, dk, dv = run(q, *small[1:], q, seqs=ww.Sequences(lengths=ints([150]), starts=ints([rows - 150])), **options)
+    out, lse, dq, dk, dv = run(
+        q, *small[1:], q, seqs=ww.Sequences(lengths=ints([150]), starts=ints([rows - 150])), **options
+    )
     assert_same([out[-150:], lse[:, -150:], dq[-150:], dk, dv], wanted)
     assert all(x[:-150].min() == 0 == x[:-150].max() for x in (out, dq))
 
@@ -179,7 +181,13 @@ def test_no_length_or_batch_size_compiles_anew(kernel_backend, ints, monkeypatch
             q, k, v = random_qkv("cuda", batch=length % 17 + 1, q_len=length, heads=(4, 2))
             run(q, k, v, q, causal=True, backend=kernel_backend)
             packed = [x.flatten(0, 1) for x in (q, k, v, q)]
-            run(*packed, layout="thd", seqs=ww.Sequences(lengths=ints([length] * len(q))), causal=True, backend=kernel_backend)
+            run(
+                *packed,
+                layout="thd",
+                seqs=ww.Sequences(lengths=ints([length] * len(q))),
+                causal=True,
+                backend=kernel_backend,
+            )
 
     sweep([5])
     compiles = []

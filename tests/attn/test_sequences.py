@@ -34,7 +34,9 @@ def test_lengths_with_gaps_in_any_order(backend, device, ints, starts, dim):
 def test_padding_changes_no_bit(backend, device, ints):
     seqs = ww.Sequences(lengths=ints([5, 8, 3]), starts=ints([0, 8, 16]))
     dirty = poison(*random_qkv(device, q_len=24, layout="thd"), seqs)
-    outs = [ww.attention(*x, seqs=seqs, layout="thd", backend=backend) for x in (dirty, [x.nan_to_num() for x in dirty])]
+    outs = [
+        ww.attention(*x, seqs=seqs, layout="thd", backend=backend) for x in (dirty, [x.nan_to_num() for x in dirty])
+    ]
     assert torch.equal(*outs)
 
 
@@ -55,7 +57,9 @@ def test_one_query_a_sequence(backend, device, ints):
     assert_packed_right(device, backend, 4, ww.Sequences(ints([0, 1, 2, 3, 4])), 200, kv_seqs, causal=True)
 
 
-@pytest.mark.parametrize(("align", "means"), [("bottom_right", [1.5, 2, 0, 0, 0, 0, 0.5]), ("top_left", [0, 0.5, 0, 0.5, 0.5, 0.5, 0.5])])
+@pytest.mark.parametrize(
+    ("align", "means"), [("bottom_right", [1.5, 2, 0, 0, 0, 0, 0.5]), ("top_left", [0, 0.5, 0, 0.5, 0.5, 0.5, 0.5])]
+)
 def test_each_sequence_has_its_own_diagonal(backend, device, ints, align, means):
     q, k, v = (torch.cat(pair, dim=1)[0] for pair in zip(ramp(device, 2, 5), ramp(device, 5, 2), strict=True))
     seqs, kv_seqs = ww.Sequences(ints([0, 2, 7])), ww.Sequences(ints([0, 5, 7]))

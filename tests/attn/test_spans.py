@@ -32,7 +32,9 @@ def test_documents_shared_by_the_batch(backend, device, dim):
 @pytest.mark.parametrize("pattern", ["left", "right", "hole", "scattered", "none"])
 def test_invalid_keys(backend, device, pattern):
     j = torch.arange(400, device=device)[None]
-    valid = {"left": j >= 150, "right": j < 130, "hole": (j < 20) | (j > 280), "scattered": j % 3 > 0, "none": j < 0}[pattern]
+    valid = {"left": j >= 150, "right": j < 130, "hole": (j < 20) | (j > 280), "scattered": j % 3 > 0, "none": j < 0}[
+        pattern
+    ]
     everything = torch.full((1, 140), 400, dtype=torch.int32, device=device)
     q, k, v = random_qkv(device, q_len=140, kv_len=400, heads=(1, 1))
     assert_right(q, k, v, mask=ww.KeySpans(everything * 0, everything, valid), backend=backend)
@@ -48,7 +50,9 @@ def test_spans_in_no_order_inside_a_window(backend, device):
 def test_one_blind_query_among_those_that_see_everything(backend, device):
     end = torch.full((1, 300), 260, dtype=torch.int32, device=device)
     end[0, 150] = 0
-    assert_right(*random_qkv(device, q_len=300, kv_len=260, heads=(1, 1)), mask=ww.KeySpans(end * 0, end), backend=backend)
+    assert_right(
+        *random_qkv(device, q_len=300, kv_len=260, heads=(1, 1)), mask=ww.KeySpans(end * 0, end), backend=backend
+    )
 
 
 @pytest.mark.parametrize("layout", ["thd", "bshd"])
@@ -73,5 +77,7 @@ def test_hidden_tiles_are_never_read(kernel_backend, device, how):
     }[how]
     if how == "window":
         k, v = k[:, :700], v[:, :700]
-    results = with_gradients(lambda *x: ww.attention(*x, return_lse=True, backend=kernel_backend, **options), q, k, v, q)
+    results = with_gradients(
+        lambda *x: ww.attention(*x, return_lse=True, backend=kernel_backend, **options), q, k, v, q
+    )
     assert all(x.isfinite().all() for x in results)

@@ -32,7 +32,10 @@ def test_opcheck(backend, device, ints, packed):
     results = torch.library.opcheck(torch.ops.warpwave.attention_forward, (q, k, v, *rest, None, None))
     out, lse = ops.forward(q, k, v, *rest, None, None)
     tensors = [x.detach() for x in (q, k, v, out, lse, torch.randn_like(out), torch.randn_like(lse))]
-    results = [*results.values(), *torch.library.opcheck(torch.ops.warpwave.attention_backward, (*tensors, *rest)).values()]
+    results = [
+        *results.values(),
+        *torch.library.opcheck(torch.ops.warpwave.attention_backward, (*tensors, *rest)).values(),
+    ]
     assert set(results) == {"SUCCESS"}
 
 
@@ -41,7 +44,9 @@ def test_one_compiled_graph_serves_every_length(backend, device):
         views = (x.transpose(1, 2) for x in (q * 2, k, v))
         return ww.attention(*views, causal=True, scale=0.1, return_lse=True, backend=backend)
 
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager")
+    compiled = torch.compile(
+        attend, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
+    )
     for length in (128, 196, 257) if device == "cuda" else (40, 70):
         q, k, v = random_qkv(device, q_len=length, layout="bhsd")
         with torch._dynamo.config.patch(error_on_recompile=True):
@@ -52,7 +57,9 @@ def test_one_compiled_graph_serves_every_length(backend, device):
 def test_sequences_and_spans_made_inside_compiled_code(backend, device, ints):
     def attend(q, k, v, totals, end):
         seqs, mask = ww.Sequences(totals, max_length=q.shape[0]), ww.KeySpans(end * 0, end)
-        return ww.attention(q, k, v, layout="thd", seqs=seqs, mask=mask, window=(9, 0), return_lse=True, backend=backend)
+        return ww.attention(
+            q, k, v, layout="thd", seqs=seqs, mask=mask, window=(9, 0), return_lse=True, backend=backend
+        )
 
     compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
     for totals in ([0, 4, 30], [0, 9, 9, 41]):
@@ -134,7 +141,9 @@ def test_autocast_takes_mixed_dtypes(backend, device, compiled):
 
     got = with_gradients(torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend, q, k, v, v)
     assert [x.dtype for x in got] == [torch.bfloat16, torch.float32, torch.float32, torch.float32, torch.bfloat16]
-    wanted = with_gradients(lambda *x: ww.attention(*x, return_lse=True, backend=backend), q.bfloat16(), k.bfloat16(), v, v)
+    wanted = with_gradients(
+        lambda *x: ww.attention(*x, return_lse=True, backend=backend), q.bfloat16(), k.bfloat16(), v, v
+    )
     assert all(torch.equal(a, b.to(a.dtype)) for a, b in zip(got, wanted, strict=True))
 
 
@@ -142,7 +151,9 @@ def test_autocast_takes_mixed_dtypes(backend, device, compiled):
 def test_checkpointing(backend, device, ints, reentrant):
     def gradients(wrap):
         leaves = [x.clone().requires_grad_() for x in inputs]
-        wrap(lambda *x: ww.attention(*x, seqs=ww.Sequences(lengths=ints([30])), backend=backend), *leaves).sum().backward()
+        wrap(
+            lambda *x: ww.attention(*x, seqs=ww.Sequences(lengths=ints([30])), backend=backend), *leaves
+        ).sum().backward()
         return [x.grad for x in leaves]
 
     inputs = random_qkv(device)
@@ -191,10 +202,17 @@ def test_pieces_with_position_offsets_add_up_to_the_whole(backend, device):
     grads = [torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v)]
     for rows in (slice(0, 75), slice(75, 140)):
         for keys in (slice(0, 40), slice(40, 140)):
-            piece = Options(left=90, right=0, bottom_right=False, backend=backend, q_offset=rows.start, kv_offset=keys.start)
+            piece = Options(
+                left=90, right=0, bottom_right=False, backend=backend, q_offset=rows.start, kv_offset=keys.start
+            )
             tensors = (q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[..., rows], v[:, rows], None)
-            for total, at, part in zip(grads, (rows, keys, keys), ops.backward(*tensors, *NO_INDICES, *piece), strict=True):
+            for total, at, part in zip(
+                grads, (rows, keys, keys), ops.backward(*tensors, *NO_INDICES, *piece), strict=True
+            ):
                 total[:, at] += part
-    exact, in_dtype = (with_gradients(lambda *x: eager(*x, **options), *(x.to(t) for x in (q, k, v, v))) for t in (torch.float64, q.dtype))
+    exact, in_dtype = (
+        with_gradients(lambda *x: eager(*x, **options), *(x.to(t) for x in (q, k, v, v)))
+        for t in (torch.float64, q.dtype)
+    )
     for i, name in enumerate(("dq", "dk", "dv")):
         assert_within_contract(name, grads[i].to(q.dtype), exact[2 + i], in_dtype[2 + i])

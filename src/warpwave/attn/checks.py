@@ -17,8 +17,10 @@ def wanted(device: torch.device) -> bool:
     return asked and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-def check_values(problem: Problem, indices: Indices, max_lengths: MaxLengths) -> None:
+def check_values(problem: Problem, indices: Indices, max_lengths: MaxLengths, device: torch.device) -> None:
     """Raise ValueError unless every sequence lies inside its tensor, clear of the others, and within the mask."""
+    if not wanted(device):
+        return
     sides = (
         ("seqs", indices[:3], "q", problem.q.row, max_lengths[0], "mask.first", indices.first),
         ("kv_seqs", indices[3:6], "k", problem.k.row, max_lengths[1], "mask.valid", indices.valid),

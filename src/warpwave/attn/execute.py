@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from warpwave.attn import checks
 from warpwave.attn.plan import Plan, make_plan
 from warpwave.attn.problem import NO_INDICES, Array, Indices, Options, Problem, validate
 from warpwave.attn.reference import Reference
@@ -23,7 +22,15 @@ class Backend(Protocol):
         """The second result means nothing unless `with_lse`."""
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, indices: Indices
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None,
+        indices: Indices,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
@@ -34,25 +41,14 @@ class Call(NamedTuple):
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> Call:
-    """The call for tensors like these. This is on every call's path, so it only builds a cache key."""
+    """The call for tensors like these. This is on every call's path, so it only builds a flat cache key."""
+    signatures = None if indices is NO_INDICES else tuple([x if x is None else _signature(x) for x in indices])
     return _prepare(
-        (q.shape, q.stride(), q.dtype, q.device),
-        (k.shape, k.stride(), k.dtype, k.device),
-        (v.shape, v.stride(), v.dtype, v.device),
-        None if indices is NO_INDICES else tuple([x if x is None else _signature(x) for x in indices]),
-        options,
-        backends.setting(),
-    )
-
-
-def prepare_checked(
-    q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, max_lengths: checks.MaxLengths
-) -> Call:
-    """The same, after a look at the values of `indices` where that is wanted."""
-    call = prepare(q, k, v, indices, options)
-    if indices is not NO_INDICES and checks.wanted(q.device):
-        checks.check_values(call.problem, indices, max_lengths)
-    return call
+        options, signatures, backends.setting(),
+        q.shape, q.stride(), q.dtype, q.device,
+        k.shape, k.stride(), k.dtype, k.device,
+        v.shape, v.stride(), v.dtype, v.device,
+    )  # fmt: skip
 
 
 def describe(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> Problem:
@@ -76,12 +72,12 @@ def _problem(q: _Signature, k: _Signature, v: _Signature, indices: tuple[Any, ..
 
 
 @queues.cached
-def _prepare(
-    q: _Signature, k: _Signature, v: _Signature, indices: tuple[Any, ...] | None, options: Options, setting: object
-) -> Call:
+def _prepare(options: Options, indices: tuple[Any, ...] | None, setting: object, *qkv: Any) -> Call:
+    q, k, v = qkv[:4], qkv[4:8], qkv[8:]
     problem, device, best = _problem(q, k, v, indices, options), q[3], backends.best_allowed()
     plan = make_plan(problem, queues.queue_of(device).target, best)
-    if plan.backend == "reference" and device.type not in ("cpu", "meta") and "reference" not in (options.backend, best):
+    on_a_gpu = plan.target.arch not in ("cpu", "meta")
+    if plan.backend == "reference" and on_a_gpu and "reference" not in (options.backend, best):
         _warn_once(f"warpwave is using its slow reference backend on {plan.target.name}: {plan.declined['portable']}")
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
         return Call(problem, plan, Reference(problem))

@@ -70,7 +70,15 @@ class Fused:
         return out, lse
 
     def backward(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, indices: Indices
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        dout: Tensor,
+        dlse: Tensor | None,
+        indices: Indices,
     ) -> _Gradients:
         stream = self.queue.stream()
         if stream is None:
@@ -87,7 +95,7 @@ class Fused:
         return queues.allocator(self.device, self.problem.laid_out(shape), getattr(torch, dtype or self.problem.dtype))
 
     def scheduler(self, block: int, results: tuple[Axes, ...], *, of_keys: bool) -> Callable[..., tuple[Any, ...]]:
-        """A function that lists the tiles, clears the padding of `results`, and returns a kernel's last four buffers."""
+        """A function that lists the tiles, clears the padding of `results`, and returns a kernel's last buffers."""
         if not operands.has_table(self.problem):
             return lambda stream, indices, result, second, lse: _NO_SCHEDULE
         launch = table_launch(self.problem, block, results, of_keys=of_keys)
@@ -117,7 +125,9 @@ class _Backward(abc.ABC):
         self._new_statistics = queues.allocator(fused.device, (*problem.lse_shape, 2), torch.float32)
         self._head_axis = problem.options.layout.index("h")
 
-    def run(self, stream: int, inputs: Sequence[Tensor], lse: Tensor, dlse: Tensor | None, indices: Indices) -> _Gradients:
+    def run(
+        self, stream: int, inputs: Sequence[Tensor], lse: Tensor, dlse: Tensor | None, indices: Indices
+    ) -> _Gradients:
         dq, dk, dv = grads = self._new_dq(), self._new_dk(), self._new_dv()
         rows = (lse.contiguous(), None if dlse is None else dlse.contiguous(), self._new_statistics())
         self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, indices)
@@ -127,7 +137,9 @@ class _Backward(abc.ABC):
         return x.unflatten(self._head_axis, (-1, self.splits)).sum(self._head_axis + 1, dtype=x.dtype)
 
     @abc.abstractmethod
-    def launch(self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices) -> None:
+    def launch(
+        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices
+    ) -> None:
         """`inputs` is q, k, v, dout and out; `rows` is the LSE, its gradient, and room for the statistics."""
 
 
@@ -137,12 +149,18 @@ class _PortableBackward(_Backward):
         problem, plan, bind = fused.problem, fused.plan, fused.queue.bind
         self._schedule_queries = fused.scheduler(plan.tiles["dq"].block_q, (problem.q,), of_keys=False)
         self._dq = bind(fused.launches.dq(problem, plan, self.strides))
-        self._dkdv = bind(fused.launches.dkdv(problem, plan, self.strides, self.splits))
+        dkdv = fused.launches.dkdv(problem, plan, self.strides, self.splits)
+        self._dkdv, self._dv_apart = bind(dkdv), bind(dkdv) if plan.tiles["dkdv"].apart else None
 
-    def launch(self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices) -> None:
+    def launch(
+        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices
+    ) -> None:
         dq, dk, dv = grads
         self._dq(stream, *inputs, dq, *rows, *self._schedule_queries(stream, indices, dq, None, None))
-        self._dkdv(stream, *inputs[:4], dk, dv, rows[2], *self.schedule_keys(stream, indices, dk, dv, None))
+        rest = (rows[2], *self.schedule_keys(stream, indices, dk, dv, None))
+        if self._dv_apart is not None:
+            self._dv_apart(stream, *inputs[:4], None, dv, *rest)
+        self._dkdv(stream, *inputs[:4], dk, dv if self._dv_apart is None else None, *rest)
 
 
 class _HopperBackward(_Backward):
@@ -154,7 +172,9 @@ class _HopperBackward(_Backward):
         self._backward = bind(fused.launches.backward(problem, plan, self.strides, self.splits))
         self._finish = bind(fused.launches.finish_backward(problem, plan))
 
-    def launch(self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices) -> None:
+    def launch(
+        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices
+    ) -> None:
         (q, k, v, dout, out), (dq, dk, dv), dq_sum = inputs, grads, self._new_dq_sum()
         schedule = self.schedule_keys(stream, indices, dk, dv, None)
         self._begin(stream, out, dout, dq_sum, *rows)

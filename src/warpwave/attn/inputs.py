@@ -54,7 +54,7 @@ class Sequences:
 
 
 class KeySpans:
-    """A mask of one interval a query: query i of sequence b sees key j if `first[b, i] <= j < end[b, i]` and `valid[b, j]`.
+    """A mask: query i of sequence b sees key j if `first[b, i] <= j < end[b, i]` and `valid[b, j]`.
 
     Args:
         first, end: (B, Lq) int32 or int64. A span may be empty, or reach past the keys.

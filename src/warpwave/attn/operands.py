@@ -181,11 +181,18 @@ def pass_of(problem: Problem, target: Target, spec: Spec, *, splits: int = 0, pe
     def ordered(*, paired: int = 0, section: int = 1, resident: bool = persistent) -> Pass:
         divisors = (Divisor.of(tiles), Divisor.of(section), Divisor.of(heads))
         grid = total >> paired
-        return Pass(spec, Order(total, paired, *divisors, q.head // heads), min(grid, target.units) if resident else grid)
+        return Pass(
+            spec, Order(total, paired, *divisors, q.head // heads), min(grid, target.units) if resident else grid
+        )
 
     if not (tabled or spec.left or spec.right):
         return ordered()
-    if persistent and not tabled and lanes % 2 == 0 and total // 2 >= 0.9 * target.units * cdiv(total // 2, target.units):
+    if (
+        persistent
+        and not tabled
+        and lanes % 2 == 0
+        and total // 2 >= 0.9 * target.units * cdiv(total // 2, target.units)
+    ):
         return ordered(paired=1)
     # Unequal tiles go to whichever program is free, longest first among as many lanes as half the L2 holds.
     # With no table there is no counter to claim them from, so each gets a program, and the hardware deals them out.

@@ -1,7 +1,7 @@
 """Attention as PyTorch sees it: `torch.library` ops, their fake kernels, autograd and vmap."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from warpwave.attn import batching, execute
-from warpwave.attn.checks import MaxLengths
+from warpwave.attn.checks import MaxLengths, check_values
 from warpwave.attn.problem import NO_INDICES, Indices, Options
 
 _INDICES = ", ".join(f"Tensor? {name}" for name in Indices._fields)
@@ -29,7 +29,9 @@ def attend(
 ) -> Any:
     """The output, or (out, lse); differentiable."""
     if _unobserved(q, k, v):
-        backend = execute.prepare_checked(q, k, v, indices, options, max_lengths).backend
+        problem, _, backend = execute.prepare(q, k, v, indices, options)
+        if indices is not NO_INDICES:
+            check_values(problem, indices, max_lengths, q.device)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return _apply_direct(q, k, v, (backend, indices, options, with_lse))
         results = backend.forward(q, k, v, indices, with_lse)
@@ -41,7 +43,7 @@ def attend(
 
 
 def _unobserved(a: Tensor, b: Tensor, c: Tensor) -> bool:
-    """Whether nothing traces or transforms the call, so that it may skip the dispatcher, which costs more than a launch."""
+    """Whether nothing traces or transforms the call, so that it may skip the dispatcher and its cost."""
     return (
         not is_compiling()
         and type(a) in _PLAIN
@@ -63,7 +65,9 @@ def _unpack(rest: Sequence[Any]) -> tuple[Indices, Options]:
 )
 def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     indices, options = _unpack(rest)
-    return execute.prepare_checked(q, k, v, indices, options, rest[-2:]).backend.forward(q, k, v, indices, True)
+    problem, _, backend = execute.prepare(q, k, v, indices, options)
+    check_values(problem, indices, rest[-2:], q.device)
+    return backend.forward(q, k, v, indices, True)
 
 
 @torch.library.custom_op(
@@ -173,4 +177,4 @@ class _Direct(torch.autograd.Function):
 
 
 # What Function.apply calls after its handling of torch.func, which `_unobserved` has ruled out.
-_apply_direct = super(torch.autograd.Function, _Direct).apply  # type: ignore[misc]
+_apply_direct = cast(Any, super(torch.autograd.Function, _Direct)).apply

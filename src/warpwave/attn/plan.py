@@ -43,7 +43,7 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
         declined[backend] = reason
     if backend == "reference":
         return Plan(backend, target, {}, "", declined)
-    table = tuning.hopper_table(problem) if backend == "hopper" else tuning.portable_table(target, problem.dtype)
+    table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
     return Plan(backend, target, table.tiles(max(problem.q.dim, problem.v.dim)), table.source, declined)
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from warpwave.attn.problem import Problem
 from warpwave.runtime.target import Target
 
 
@@ -12,9 +11,11 @@ class Tiles(NamedTuple):
     warps: int  # On hopper, those of the consumers.
     stages: int
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
+    apart: bool = False  # dk and dv are made by a launch each: a fifth product, but half the registers.
 
     def __str__(self) -> str:
-        return f"{self.block_q} queries x {self.block_kv} keys, {self.warps} warps, {self.stages} stages"
+        apart = ", dk and dv apart" if self.apart else ""
+        return f"{self.block_q} queries x {self.block_kv} keys, {self.warps} warps, {self.stages} stages" + apart
 
 
 class Table(NamedTuple):
@@ -34,22 +35,17 @@ HOPPER = Table(
     "measured on an H100",
     ("forward", "backward"),
     {
-        64: (Tiles(128, 128, 8, 3), Tiles(64, 128, 8, 4)),
+        64: (Tiles(128, 128, 8, 3), Tiles(64, 128, 8, 3)),
         128: (Tiles(128, 128, 8, 2), Tiles(64, 128, 8, 3)),
     },
 )
-HOPPER_LONG = HOPPER._replace(by_dim={**HOPPER.by_dim, 64: (Tiles(192, 128, 12, 3), HOPPER.by_dim[64][1])})
-"""Dim 64 is bound by the softmax, which a third warpgroup hides better; but its taller tiles lose on short rows."""
-LONG_ROW = 2048
-"""The mean number of keys that a query sees, and the number of queries, from which `HOPPER_LONG` wins."""
-
 _SM90 = Table(
     "measured on an H100",
     _PORTABLE_PASSES,
     {
         64: (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
         128: (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(32, 64, 4, 3)),
-        256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(32, 64, 8, 2)),
+        256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(32, 128, 8, 3, apart=True)),
     },
 )
 _NVIDIA = Table(
@@ -91,17 +87,11 @@ _FLOAT32 = Table(
 _INTERPRETER = Table(
     "for the interpreter",
     _PORTABLE_PASSES,
-    {256: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1))},
+    {
+        128: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1)),
+        256: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1, apart=True)),
+    },
 )
-
-
-def hopper_table(problem: Problem) -> Table:
-    left, right, keys = problem.options.left, problem.options.right, problem.k.row
-    if left is None or right is None:
-        seen = keys if left is right else keys // 2
-    else:
-        seen = min(keys, left + right)
-    return HOPPER_LONG if not problem.packed and min(seen, problem.q.row) >= LONG_ROW else HOPPER
 
 
 def portable_table(target: Target, dtype: str) -> Table:

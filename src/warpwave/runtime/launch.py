@@ -69,12 +69,12 @@ def _unremarkable(value: Any) -> Any:
 
 @functools.cache
 def _with_constant_fields(spec: Any) -> Any:
-    """Triton reads a constexpr's fields as plain ints, which it then refuses in a shape. Wrapped, they work anywhere."""
+    """Triton reads a constexpr's fields as plain ints, which it refuses in a shape. Wrapped, they work anywhere."""
     import triton.language as tl
 
-    if not dataclasses.is_dataclass(spec):
+    if not hasattr(spec, "__dataclass_fields__"):
         return spec
-    return type(spec)(**{name: tl.constexpr(value) for name, value in vars(spec).items()})
+    return dataclasses.replace(spec, **{name: tl.constexpr(value) for name, value in vars(spec).items()})
 
 
 class Queue(Protocol):

@@ -259,7 +259,7 @@ def _visit(
         pipeline.acquire(shared.ds_ring, ds_at)
         dp = warpgroup_mma_wait(1, deps=[dp_next])
         delta = shared.delta.index(at.slot).load(QUERY)[None, :]
-    if p.dtype == gl.bfloat16 and not SPEC.wide:  # Widening p again would spill. In float16 the difference could overflow.
+    if p.dtype == gl.bfloat16:  # Widening p again would spill. In float16 the difference could overflow.
         ds = p * _narrow(dp - delta, q.dtype)
     else:
         ds = softmax.score_gradient(p.to(gl.float32), dp, delta).to(q.dtype)

@@ -37,7 +37,9 @@ def hopper_begin_backward(
 
 
 @triton.jit
-def hopper_finish_backward(dq_sum: tl.tensor, dq: tl.tensor, eights: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr) -> None:
+def hopper_finish_backward(
+    dq_sum: tl.tensor, dq: tl.tensor, eights: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     """Scale and narrow dq, which has `8 * eights` elements. The end goes first: it is still in the L2."""
     at = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < eights.to(tl.int64) * 8

@@ -53,7 +53,9 @@ def describe(shape: Axes, strides: Strides, rows: int, width: int, bits: int = 1
     planes = Planes(strides.batch // plane, strides.head // plane)
     count = (shape.batch - 1) * planes.batch + (shape.head - 1) * planes.head + 1
     if count >= 2**31:
-        raise NotImplementedError(f"hopper cannot address a tensor with strides this large: {shape}; try backend='portable'")
+        raise NotImplementedError(
+            f"hopper cannot address a tensor with strides this large: {shape}; try backend='portable'"
+        )
     far, row = FAR.value, 8 * strides.row
     extents, steps = (far + 1, count, shape.row + 1, far, shape.dim), (2**64 // far - row, 8 * plane, row, row, 1)
     return Box(extents, steps, (1, 1, 1, rows, width), _layout(bits)), planes

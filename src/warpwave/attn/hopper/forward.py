@@ -1,4 +1,4 @@
-"""The forward pass: one warp picks tiles and loads, and each of two or three warpgroups attends 64 of a tile's queries."""
+"""The forward pass: one warp picks tiles and loads, and each of two warpgroups attends 64 of a tile's queries."""
 
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from warpwave.attn.tiles import ranges, schedule, scores, sequence, softmax
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Reach, Tile
 from warpwave.attn.tiles.softmax import Softmax
+
+GROUPS = gl.constexpr(2)
 
 
 class Shared(NamedTuple):
@@ -44,7 +46,7 @@ def hopper_forward(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
+    gl.static_assert(SPEC.block_q == GROUPS * GROUP_ROWS)
     shared = Shared(
         pipeline.mailboxes(2),
         pipeline.buffers(queries.dtype, 2 * GROUPS, GROUP_ROWS, SPEC.qk_width),
@@ -57,28 +59,15 @@ def hopper_forward(
     )
     queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
     out, spans = Tensor(out, planes[3]), Spans(first, end, valid, span_strides)
-    # The last list is registers a thread. The first role gets what the others leave, which is as much as the second.
-    if GROUPS == 2:
-        gl.warp_specialize(
-            [
-                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
-                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
-                (_load, (queries, keys, values, shared, table, sizes, order, SPEC)),
-            ],
-            [4, 1],
-            [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
-                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
-                (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(2))),
-                (_load, (queries, keys, values, shared, table, sizes, order, SPEC)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
+            (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+            (_load, (queries, keys, values, shared, table, sizes, order, SPEC)),
+        ],
+        [4, 1],
+        [232, 40],  # Registers a thread. The first role gets what these leave, which is as much as the second.
+    )
 
 
 @gluon.jit
@@ -100,7 +89,6 @@ def _load(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
-    GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
     work, q_at, kv_at = schedule.first_work(order), pipeline.start(), pipeline.start()
     while work < order.total:
         tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_q, False)
@@ -140,7 +128,6 @@ def _attend(
     GROUP: gl.constexpr,
 ) -> None:
     """One warpgroup's queries of every tile. Keys go last to first, so a causal mask meets only the first block."""
-    GROUPS: gl.constexpr = SPEC.block_q // GROUP_ROWS
     ROW: gl.constexpr = gl.SliceLayout(1, pipeline.accumulator(SPEC.block_kv))
     q_at, at = pipeline.start(), pipeline.start()
     work = pipeline.receive(shared.work, shared.q_ring, q_at)
@@ -155,9 +142,8 @@ def _attend(
         hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
         lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
         at = _skip(shared, at, loaded_hi - hi)
-        q = shared.q.index(q_at.slot * GROUPS + GROUP)
-        if GROUPS == 2:  # There are registers to spare, and each product then reads a third less shared memory.
-            q = q.load(pipeline.left_operand(SPEC.block_kv))
+        # With q in registers, each product of scores reads a third less shared memory.
+        q = shared.q.index(q_at.slot * GROUPS + GROUP).load(pipeline.left_operand(SPEC.block_kv))
 
         s = warpgroup_mma_wait(0, deps=[_start_scores(q, shared, at, SPEC)])
         pipeline.release(shared.k_ring, at)
@@ -224,7 +210,7 @@ def _hide(
 
 @gluon.jit
 def _skip(shared: Shared, at: Cursor, blocks: gl.tensor) -> Cursor:
-    """Pass over blocks that only other warpgroups see."""
+    """Pass over blocks that only the other warpgroup sees."""
     for _block in range(blocks):
         pipeline.skip(shared.k_ring, at)
         pipeline.skip(shared.v_ring, at)

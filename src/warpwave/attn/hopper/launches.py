@@ -30,7 +30,7 @@ def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch
         describe(problem.v, inputs[2], spec.block_kv, spec.v_width),
         describe(problem.out, operands.new_strides(problem, problem.out), _ROWS, spec.v_width),
     )
-    return _launch(hopper_forward, problem, plan, spec, tensors, warpgroups=spec.block_q // _ROWS + 1)
+    return _launch(hopper_forward, problem, plan, spec, tensors, warpgroups=3)
 
 
 def begin_backward(problem: Problem, plan: Plan, dout: Strides) -> Launch:
@@ -68,11 +68,17 @@ def _spec(problem: Problem, tiles: Tiles) -> Spec:
     """TMA pads a head dim with zeros and does all addressing, so one kernel serves every dim of a width."""
     spec = operands.spec_of(problem, tiles, (Strides(0, 0, 0),))
     qk, v = max(spec.qk_width, 64), max(spec.v_width, 64)
-    return dataclasses.replace(spec, qk_dim=qk, qk_width=qk, v_dim=v, v_width=v, wide=bool(tiles.waves_per_eu))
+    return dataclasses.replace(spec, qk_dim=qk, qk_width=qk, v_dim=v, v_width=v)
 
 
 def _launch(
-    kernel: Any, problem: Problem, plan: Plan, spec: Spec, tensors: tuple[tuple[Box, Planes], ...], warpgroups: int, splits: int = 0
+    kernel: Any,
+    problem: Problem,
+    plan: Plan,
+    spec: Spec,
+    tensors: tuple[tuple[Box, Planes], ...],
+    warpgroups: int,
+    splits: int = 0,
 ) -> Launch:
     sweep = operands.pass_of(problem, plan.target, spec, splits=splits, persistent=True)
     boxes, planes = zip(*tensors, strict=True)

@@ -1,4 +1,4 @@
-"""The backward pass, as two kernels that need no atomics: dq, which also leaves each query's statistics, then dk and dv."""
+"""The backward pass, with no atomics: one kernel for dq and each query's statistics, then one for dk and dv."""
 
 import triton
 import triton.language as tl
@@ -85,7 +85,10 @@ def portable_dkdv(
     order: Order,
     SPEC: tl.constexpr,
 ) -> None:
-    """dk and dv for one tile of keys, summed over its query heads. Scores are transposed: keys by queries."""
+    """dk and dv for one tile of keys, summed over its query heads. Either may be None, and then costs nothing.
+
+    Scores are transposed: keys by queries.
+    """
     tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_kv, True)
     if tile.kv_len == 0:
         return
@@ -117,8 +120,13 @@ def portable_dkdv(
                 if EDGE:
                     kv_first, kv_end = scores.bounds(q_idx[None, :], tile, spans, sizes, SPEC)
                     p = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), p, 0.0)
-                dv = tl.dot(p.to(q.dtype), dout, dv, input_precision="ieee")
-                dk = tl.dot(softmax.score_gradient(p, dp, delta[None, :]).to(q.dtype), q, dk, input_precision="ieee")
+                if dvs is not None:
+                    dv = tl.dot(p.to(q.dtype), dout, dv, input_precision="ieee")
+                if dks is not None:
+                    ds = softmax.score_gradient(p, dp, delta[None, :])
+                    dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
 
-    memory.store(memory.key_rows(dks, strides[4], tile, head, SPEC), tile.first, dk * sizes.scale, SPEC.qk_dim)
-    memory.store(memory.key_rows(dvs, strides[5], tile, head, SPEC), tile.first, dv, SPEC.v_dim)
+    if dks is not None:
+        memory.store(memory.key_rows(dks, strides[4], tile, head, SPEC), tile.first, dk * sizes.scale, SPEC.qk_dim)
+    if dvs is not None:
+        memory.store(memory.key_rows(dvs, strides[5], tile, head, SPEC), tile.first, dv, SPEC.v_dim)

@@ -26,7 +26,13 @@ def dkdv(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: int)
 
 
 def _launch(
-    kernel: Any, name: str, problem: Problem, plan: Plan, inputs: tuple[Strides, ...], new: tuple[Axes, ...], splits: int = 0
+    kernel: Any,
+    name: str,
+    problem: Problem,
+    plan: Plan,
+    inputs: tuple[Strides, ...],
+    new: tuple[Axes, ...],
+    splits: int = 0,
 ) -> Launch:
     tiles = plan.tiles[name]
     strides = (*inputs, *(operands.new_strides(problem, shape) for shape in new))

@@ -29,7 +29,7 @@ def rows_at(
     SPEC: tl.constexpr,
 ) -> Rows:
     offset = batch.to(tl.int64) * strides.batch + head.to(tl.int64) * strides.head + start.to(tl.int64) * strides.row
-    stride = strides.row.to(tl.int64) if SPEC.wide else strides.row
+    stride = tl.cast(strides.row, tl.int64) if SPEC.wide else strides.row
     return Rows(x + offset * SPEC.unit, stride * SPEC.unit, length)
 
 
@@ -79,7 +79,13 @@ def store(rows: Rows, first: tl.tensor, x: tl.tensor, DIM: tl.constexpr) -> None
 
 @triton.jit
 def save_statistics(
-    statistics: tl.tensor, out: tl.tensor, dout: tl.tensor, lse: tl.tensor, dlse: tl.tensor, row: tl.tensor, real: tl.tensor
+    statistics: tl.tensor,
+    out: tl.tensor,
+    dout: tl.tensor,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Work out `softmax.statistics`, and store them as pairs in a tensor otherwise shaped like the LSE."""
     dlse = 0.0 if dlse is None else tl.load(dlse + row, mask=real, other=0.0)
@@ -90,7 +96,9 @@ def save_statistics(
 
 
 @triton.jit
-def load_statistics(pairs: tl.tensor, q_idx: tl.tensor, q_len: tl.tensor, EDGE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_statistics(
+    pairs: tl.tensor, q_idx: tl.tensor, q_len: tl.tensor, EDGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Zeros past the sequence's end. With zeros for q and dout too, such a query adds nothing to any gradient."""
     # Each pair is read twice. With fewer elements than threads, Triton would have every thread load all that it uses.
     at = pairs + 2 * q_idx[:, None] + tl.arange(0, 4)[None, :] % 2

@@ -22,7 +22,9 @@ def query_blocks(tile: Tile, sizes: Sizes, SPEC: tl.constexpr) -> Reach:
     """The blocks of queries that see the tile's keys."""
     end = tl.minimum(tile.first + SPEC.block_kv, tile.kv_len)
     diagonal = sequence.diagonal(tile, sizes)
-    reach = _in_window(tile.reach, tile.first - diagonal, end - diagonal, sizes.right, sizes.left, SPEC.right, SPEC.left)
+    reach = _in_window(
+        tile.reach, tile.first - diagonal, end - diagonal, sizes.right, sizes.left, SPEC.right, SPEC.left
+    )
     # Keys past the end read as zeros, whose weights could overflow, so a ragged tile is masked throughout.
     full_hi = tl.where(end - tile.first < SPEC.block_kv, 0, reach.full_hi)
     return _in_blocks(Reach(reach.lo, reach.full_lo, full_hi, reach.hi), tile.first < end, SPEC.block_q)

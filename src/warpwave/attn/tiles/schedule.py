@@ -23,7 +23,9 @@ def first_work(order: Order) -> tl.tensor:
 @triton.jit
 def next_work(work: tl.tensor, table: tl.tensor, order: Order) -> tl.tensor:
     if table is None:
-        return tl.where((work & order.paired) < order.paired, work + 1, work - order.paired + (tl.num_programs(0) << order.paired))
+        return tl.where(
+            (work & order.paired) < order.paired, work + 1, work - order.paired + (tl.num_programs(0) << order.paired)
+        )
     else:  # Only the device knows how unequal these tiles are, so whoever is free takes the next.
         return tl.num_programs(0) + tl.atomic_add(sequence.taken(table), 1, sem="relaxed")
 

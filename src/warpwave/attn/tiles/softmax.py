@@ -47,7 +47,7 @@ def statistics(out: tl.tensor, dout: tl.tensor, lse: tl.tensor, dlse: tl.tensor)
 def weights(s: tl.tensor, lse_log2: tl.tensor, scale_log2: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The softmax again, from scores and a broadcast statistic. Masking is the caller's."""
     exponent = s * scale_log2 - lse_log2
-    if DTYPE != tl.bfloat16:
+    if tl.bfloat16 != DTYPE:
         # With scores near 1e8, rounding can leave this above 20. bfloat16 has the range, and saves the instruction.
         exponent = tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL)
     return tl.exp2(exponent)

@@ -102,14 +102,20 @@ def list_tiles(
     own = keys if SPEC.of_keys else queries
     if block < tl.cdiv(own.rows, SPEC.block):
         row = block * SPEC.block + tl.arange(0, SPEC.rows)
-        padding = ~_in_a_sequence(row, own, batch, sequences, SPEC) & (row < tl.minimum((block + 1) * SPEC.block, own.rows))
+        padding = ~_in_a_sequence(row, own, batch, sequences, SPEC) & (
+            row < tl.minimum((block + 1) * SPEC.block, own.rows)
+        )
         if tl.max(padding.to(tl.int32)) > 0:
             for head in range(heads):
                 _clear(result, strides[0], batch, head, block * SPEC.block, padding, SPEC.dims[0], SPEC)
                 if second_result is not None:
                     _clear(second_result, strides[1], batch, head, block * SPEC.block, padding, SPEC.dims[1], SPEC)
                 if lse is not None:
-                    tl.store(lse + (batch.to(tl.int64) * heads + head) * own.rows + row, float("-inf"), mask=padding & sequence.is_given(lse))
+                    tl.store(
+                        lse + (batch.to(tl.int64) * heads + head) * own.rows + row,
+                        float("-inf"),
+                        mask=padding & sequence.is_given(lse),
+                    )
 
 
 @triton.jit
@@ -161,7 +167,9 @@ def _owner(
 
 
 @triton.jit
-def _in_a_sequence(row: tl.tensor, given: Given, batch: tl.tensor, sequences: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def _in_a_sequence(
+    row: tl.tensor, given: Given, batch: tl.tensor, sequences: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
     if not SPEC.packed:
         start, length = _extent(given, batch, batch < sequences, batch * 0)
         inside = (row >= start) & (row < start + length)

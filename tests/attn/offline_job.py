@@ -1,0 +1,48 @@
+"""Run by test_offline.py, in a process with no interpreter: compile some calls for a target and print the reports."""
+
+import json
+import re
+import sys
+
+import torch
+
+import warpwave as ww
+from warpwave.runtime import offline
+
+
+def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300):
+    q, k, v = (torch.empty(batch, length, h, dim, dtype=getattr(torch, dtype), requires_grad=True) for h in (4, 2, 2))
+    options = {"causal": True}
+    if form == "packed":
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        options |= {"layout": "thd", "seqs": ww.Sequences(lengths=torch.full((batch,), length))}
+    if form == "everything":
+        spans = torch.zeros(3, batch, length, dtype=torch.int32)
+        seqs = ww.Sequences(lengths=torch.full((batch,), length))
+        options |= {"window": (9, 0), "seqs": seqs, "mask": ww.KeySpans(*spans)}
+    out = ww.attention(q, k, v, backend=backend, **options)
+    out.backward(torch.empty_like(out))
+
+
+def main(arch, calls):
+    with offline.compiling_for(arch) as compiler:
+        for arguments in calls:
+            call(**arguments)
+    compiler.kernels = list({id(kernel): kernel for kernel in compiler.kernels}.values())
+    return [
+        {
+            "name": report.name,
+            "spilled_bytes": report.spilled_bytes,
+            "fits": report.shared_bytes <= compiler.target.shared_bytes,
+            "opcodes": sorted(
+                set(re.findall(r"\b(?:v_wmma|v_mfma|HGMMA|HMMA|UTMALDG|\w+_atomic|ATOM|RED)", report.assembly))
+            ),
+            "products": report.assembly.count("HGMMA"),
+            "waits": report.assembly.count("WARPGROUP.DEPBAR"),
+        }
+        for report in compiler.reports()
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(sys.argv[1], json.loads(sys.argv[2]))))

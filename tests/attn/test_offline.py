@@ -1,0 +1,85 @@
+"""The kernels that real calls would launch, compiled for GPUs that this machine need not have."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+def compile_for(arch, *calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, Path(__file__).with_name("offline_job.py"), arch, json.dumps(calls)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout.splitlines()[-1])
+    assert all(kernel["fits"] for kernel in kernels), kernels
+    return kernels
+
+
+def named(kernels, *names):
+    found = [kernel for kernel in kernels if kernel["name"] in names]
+    assert {kernel["name"] for kernel in found} == set(names)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype", "form"),
+    [
+        (128, "bfloat16", "dense"),
+        pytest.param(128, "float16", "everything", marks=pytest.mark.slow),
+        pytest.param(128, "bfloat16", "packed", marks=pytest.mark.slow),
+        pytest.param(64, "bfloat16", "dense", marks=pytest.mark.slow),
+        pytest.param(64, "float16", "everything", marks=pytest.mark.slow),
+    ],
+)
+def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, form):
+    kernels = compile_for("sm90", {"backend": "hopper", "dim": dim, "dtype": dtype, "form": form})
+    for kernel in named(kernels, "hopper_forward", "hopper_backward"):
+        assert {"HGMMA", "UTMALDG"} <= set(kernel["opcodes"])
+        assert kernel["spilled_bytes"] <= (64 if kernel["name"] == "hopper_backward" else 0)
+        # Short of registers, ptxas waits after every product and says so only in its log.
+        assert kernel["waits"] < kernel["products"] / 3
+
+
+@pytest.mark.parametrize(
+    ("arch", "product", "dims"),
+    [
+        ("gfx1100", "v_wmma", [64]),
+        ("gfx942", "v_mfma", [64]),
+        *(
+            pytest.param(arch, product, [64, 128, 256], marks=pytest.mark.slow)
+            for arch, product in {"gfx1100": "v_wmma", "gfx942": "v_mfma", "sm86": "HMMA", "sm90": "HGMMA"}.items()
+        ),
+    ],
+    ids=str,
+)
+def test_portable_compiles_with_matrix_instructions_and_no_atomics(arch, product, dims):
+    forms = [("bfloat16", "packed"), ("float16", "everything")][: len(dims)]
+    calls = [{"backend": "portable", "dim": dim, "dtype": dtype, "form": form} for dim in dims for dtype, form in forms]
+    for kernel in named(compile_for(arch, *calls), "portable_forward", "portable_dq", "portable_dkdv"):
+        assert kernel["opcodes"] == [product]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx942", "sm86"])
+def test_float32_fits_shared_memory(arch):
+    kernels = compile_for(arch, *({"backend": "portable", "dim": dim, "dtype": "float32"} for dim in (64, 128, 256)))
+    assert len(named(kernels, "portable_forward")) == 3
+
+
+@pytest.mark.slow
+def test_bfloat16_does_not_abort_the_compiler_on_rdna2():
+    assert named(compile_for("gfx1030", {"backend": "portable", "dim": 64}), "portable_dkdv")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "backend", "count"), [("sm90", "hopper", 4), ("gfx1100", "portable", 3)])
+def test_one_set_of_kernels_serves_every_length_and_batch_size(arch, backend, count):
+    shapes = [{"batch": length % 17 + 1, "length": length} for length in (*range(1, 201), 256, 4096, 4097)]
+    assert len(compile_for(arch, *({"backend": backend, "dim": 64, **shape} for shape in shapes))) == count

@@ -1,0 +1,118 @@
+"""Which backend serves a call, and why the others do not."""
+
+import dataclasses
+import warnings
+
+import pytest
+import torch
+
+import warpwave as ww
+from tests.attn.oracle import random_qkv
+from warpwave.attn import execute
+from warpwave.attn.api import _normalise
+from warpwave.attn.plan import make_plan
+from warpwave.attn.problem import NO_INDICES, Options
+from warpwave.runtime import interpreter, queues
+from warpwave.runtime.target import Target
+
+H100 = Target("nvidia", "sm90", "H100", 132, triton=(3, 6))
+CPU = Target("", "cpu", "cpu")
+INTERPRETER = dataclasses.replace(CPU, triton=(3, 6), interpreted=True)
+
+
+def gpu(arch, triton=(3, 6)):
+    return Target("amd" if arch.startswith("gfx") else "nvidia", arch, arch, triton=triton)
+
+
+def plan(target, best=None, *, dims=(64, 64), dtype=torch.float16, **options):
+    problem = execute.describe(*random_qkv("cpu", dims=dims, dtype=dtype), NO_INDICES, Options(**options))
+    return make_plan(problem, target, best)
+
+
+@pytest.mark.parametrize(
+    ("target", "call", "backend", "reason"),
+    [
+        (H100, {"dims": (256, 256)}, "portable", "up to 128, not 256"),
+        (H100, {"dims": (64, 36)}, "portable", "multiples of 8"),
+        (H100, {"dtype": torch.float32}, "portable", "not float32"),
+        (H100, {"deterministic": True}, "portable", "deterministic"),
+        (gpu("sm90", (3, 9)), {}, "portable", "not 3.9"),
+        (gpu("sm89"), {}, "portable", "not sm89"),
+        (gpu("gfx1100"), {}, "portable", "not gfx1100"),
+        (gpu("gfx942"), {}, "portable", "not gfx942"),
+        (gpu("gfx1030"), {}, "portable", "not gfx1030"),
+        (gpu("gfx1030", (3, 9)), {}, "reference", "no longer compiles for gfx1030"),
+        (gpu("gfx906"), {}, "reference", "gfx906"),
+        (gpu("sm75"), {}, "reference", "older than sm80"),
+        (gpu("sm90", None), {}, "reference", "Triton is not installed"),
+        (gpu("sm90", (3, 5)), {}, "reference", "older than 3.6"),
+        (CPU, {}, "reference", "TRITON_INTERPRET=1"),
+        (INTERPRETER, {}, "reference", "only when backend= or WARPWAVE_BACKEND"),
+    ],
+)
+def test_the_fastest_that_serves_is_chosen_and_a_forced_one_raises(target, call, backend, reason):
+    chosen = plan(target, **call)
+    assert chosen.backend == backend
+    faster = list(chosen.declined)[-1]
+    assert reason in chosen.declined[faster]
+    assert f"{faster} declined: {chosen.declined[faster]}" in str(chosen)
+    if target is not INTERPRETER:
+        with pytest.raises(NotImplementedError, match=reason):
+            plan(target, backend=faster, **call)
+
+
+@pytest.mark.parametrize("dims", [(8, 8), (64, 64), (80, 128), (128, 128)])
+def test_hopper_is_the_default_on_an_h100(dims):
+    chosen = plan(H100, dims=dims)
+    assert (chosen.backend, chosen.declined) == ("hopper", {})
+    assert "forward: 128 queries x 128 keys" in str(chosen)
+
+
+@pytest.mark.parametrize(
+    ("target", "best", "asked", "backend"),
+    [
+        (H100, "portable", None, "portable"),
+        (H100, "reference", None, "reference"),
+        (H100, "reference", "hopper", "hopper"),
+        (gpu("gfx1100"), "hopper", None, "portable"),
+        (INTERPRETER, "portable", None, "portable"),
+        (CPU, "portable", None, "reference"),
+    ],
+)
+def test_the_environment_sets_a_ceiling_that_the_argument_overrides(target, best, asked, backend):
+    assert plan(target, best, backend=asked).backend == backend
+
+
+def test_explain_follows_the_environment_from_call_to_call(backend, device, monkeypatch):
+    inputs = random_qkv(device)
+    for name in ("reference", backend, "reference"):
+        monkeypatch.setenv("WARPWAVE_BACKEND", name)
+        assert ww.explain(*inputs, causal=True).backend == name
+
+
+def test_determinism_matters_only_where_a_backward_can_follow():
+    def asked(x, deterministic):
+        return _normalise(x, x, x, "bshd", False, "top_left", None, None, deterministic, None)[3].deterministic
+
+    leaf = torch.zeros(1, requires_grad=True)
+    assert [asked(leaf, True), asked(leaf, False), asked(leaf.detach(), True)] == [True, False, False]
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert asked(leaf, False)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_gpu_that_falls_to_the_reference_gets_one_warning():
+    execute._warn_once.cache_clear()
+    with (
+        queues.standing_in(torch.device("cpu"), interpreter.Interpreter(gpu("gfx906"))),
+        warnings.catch_warnings(record=True) as warned,
+    ):
+        warnings.simplefilter("always")
+        ww.attention(*random_qkv("cpu", q_len=3), backend="reference")
+        assert not warned
+        for length in (4, 5):
+            ww.attention(*random_qkv("cpu", q_len=length))
+    assert len(warned) == 1
+    assert "reference backend on gfx906: gfx906 is neither" in str(warned[0].message)
