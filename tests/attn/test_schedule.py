@@ -33,7 +33,7 @@ def record_tiles(seen, sizes, order, OF_KEYS: tl.constexpr):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel above is written for the interpreter")
 @pytest.mark.parametrize("splits", [0, 1, 2])
 @pytest.mark.parametrize(("batch", "length", "right"), [(2, 640, None), (2, 768, 0), (2, 385, 0), (1, 385, 0)])
-def test_persistent_programs_take_every_tile_once_and_equal_work(batch, length, right, splits):
+def test_persistent_programs_take_every_tile_once_in_pairs_of_equal_work(batch, length, right, splits):
     inputs = random_qkv("cpu", batch=batch, q_len=length, heads=(6, 3))
     problem = execute.describe(*inputs, NO_INDICES, Options(right=right))
     spec = operands.spec_of(problem, tuning.Tiles(128, 128, 8, 2), [Strides(0, 0, 0)])
@@ -47,7 +47,8 @@ def test_persistent_programs_take_every_tile_once_and_equal_work(batch, length, 
     assert sorted(seen[:, 1:].tolist()) == [[b, h, h * 3 // heads, first] for b, h, first in wanted]
     assert bool(sweep.order.paired) == (right == 0 and batch * heads % 2 == 0)
     if sweep.order.paired:
-        assert len({int(seen[seen[:, 0] == program, 4].sum()) for program in range(sweep.grid)}) == 1
+        assert torch.equal(seen[::2, 0], seen[1::2, 0])
+        assert (seen[::2, 4] + seen[1::2, 4]).eq((length - 1) // 128 * 128).all()
 
 
 def test_one_long_sequence_among_many_short_ones_wastes_no_grid():

@@ -49,7 +49,7 @@ _SM90 = Table(
     },
 )
 _NVIDIA = Table(
-    "compiled for sm80 and sm86, not measured",
+    "compiled for sm86, not measured",
     _PORTABLE_PASSES,
     {
         64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3)),
@@ -71,8 +71,8 @@ _RDNA = Table(
     _PORTABLE_PASSES,
     {
         64: (Tiles(128, 32, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1)),
-        128: (Tiles(128, 16, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 64, 4, 1)),
-        256: (Tiles(64, 16, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1)),
+        128: (Tiles(128, 16, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1, apart=True)),
+        256: (Tiles(64, 16, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1, apart=True)),
     },
 )
 _FLOAT32 = Table(

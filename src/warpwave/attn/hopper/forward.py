@@ -168,7 +168,7 @@ def _attend(
         pipeline.release(shared.q_ring, q_at)
 
         norm, row_lse = softmax.finish(state)
-        wanted = (q_idx < tile.q_len) & sequence.is_given(lse)
+        wanted = q_idx < sequence.unless_null(lse, tile.q_len)
         gl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)
         tma.store_wait(0)
         acc, p = warpgroup_mma_wait(0, deps=[acc_last, p])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -75,7 +76,9 @@ def acquire(ring: Ring, at: Cursor) -> None:
 
 @gluon.jit
 def _arrive(barrier: gl.tensor) -> None:
-    gl.thread_barrier()  # One thread arrives for the whole role, so the other warps must have got here too.
+    # One thread arrives for the whole role, so its other warps must have got here too. Gluon's own name for this
+    # barrier changes between releases.
+    tl.debug_barrier()
     mbarrier.arrive(barrier)
 
 

@@ -56,5 +56,5 @@ def portable_forward(
 
     norm, row_lse = softmax.finish(state)
     memory.store(memory.query_rows(out, strides[3], tile, head, SPEC), tile.first, acc * norm[:, None], SPEC.v_dim)
-    wanted = (q_idx < tile.q_len) & sequence.is_given(lse)
+    wanted = q_idx < sequence.unless_null(lse, tile.q_len)
     tl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)

@@ -72,9 +72,9 @@ def diagonal(tile: Tile, sizes: Sizes) -> tl.tensor:
 
 
 @triton.jit
-def is_given(buffer: tl.tensor) -> tl.tensor:
-    """False for a null pointer, which stands for an unwanted result without costing a second compile."""
-    return buffer.to(tl.int64) != 0
+def unless_null(buffer: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """`rows`, or 0 for a null pointer, which stands for an unwanted result without costing a second compile."""
+    return tl.where(buffer.to(tl.int64) == 0, 0, rows)
 
 
 @triton.jit

@@ -111,11 +111,8 @@ def list_tiles(
                 if second_result is not None:
                     _clear(second_result, strides[1], batch, head, block * SPEC.block, padding, SPEC.dims[1], SPEC)
                 if lse is not None:
-                    tl.store(
-                        lse + (batch.to(tl.int64) * heads + head) * own.rows + row,
-                        float("-inf"),
-                        mask=padding & sequence.is_given(lse),
-                    )
+                    at = lse + (batch.to(tl.int64) * heads + head) * own.rows + row
+                    tl.store(at, float("-inf"), mask=padding & (row < sequence.unless_null(lse, own.rows)))
 
 
 @triton.jit
