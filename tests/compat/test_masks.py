@@ -81,6 +81,20 @@ def test_a_models_own_document_numbers_may_fall(device):
     assert torch.equal(dense(mask, 1, 6, 6), ids[:, :, None] == ids[:, None])
 
 
+@pytest.mark.skipif(not hasattr(stock, "remap_positions_for_packed_sequence"), reason="needs a later Transformers")
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", ["causal", "window", "two-sided window"])
+def test_a_mask_that_counts_in_positions_has_a_closed_form_only_within_documents(name, packed, device, monkeypatch):
+    positions = torch.tensor([[5, 6, 7, 8, 9, 10, 14, 15, 16], [0, 1, 2, 3, 4, 5, 6, 7, 8]], device=device)
+    function = stock.remap_positions_for_packed_sequence(mask_function(name, device), positions)
+    if packed:
+        monkeypatch.delattr(_strips, "scan")
+        documents = stock.packed_sequence_mask_function(stock.find_packed_sequence_indices(positions))
+        function = stock.and_masks(function, documents)
+    expected = stock.sdpa_mask(2, 9, 9, mask_function=function, allow_is_causal_skip=False, device=device)[:, 0]
+    assert torch.equal(dense(build_mask(2, 9, 9, mask_function=function, device=device), 2, 9, 9), expected)
+
+
 @pytest.mark.parametrize("form", ["bool", "additive", "one row"])
 def test_a_callers_own_mask_is_honoured(form, device, quick_backend):
     ids, index = tokens(2, 10, device), torch.arange(10, device=device)
@@ -158,14 +172,16 @@ def long_batch(kind, length, device):
         "plain": {},
         "padded": {"attention_mask": padding_mask("left", [length, 100], device)[1:]},
         "packed": {"position_ids": positions},
+        "packed, no cache": {"position_ids": positions, "use_cache": False},
         "cu_seq_lens": {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
     }[kind] | {"input_ids": tokens(1, length, device)}
 
 
-@pytest.mark.parametrize("kind", ["plain", "padded", "packed", "cu_seq_lens"])
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed", "packed, no cache", "cu_seq_lens"])
 @pytest.mark.parametrize("family", ["qwen2", "bert"])
 def test_common_masks_take_linear_memory_and_read_no_value(family, kind, device, calls, monkeypatch):
     monkeypatch.setattr(checks, "wanted", lambda device: False)  # As on a GPU.
+    monkeypatch.setattr(stock, "is_tracing", lambda *_: True)  # Or Transformers itself reads whether a row is packed.
     length = 2048
     model, inputs = build(family, device, max_position_embeddings=length), long_batch(kind, length, device)
     with torch.no_grad(), Operations() as operations:

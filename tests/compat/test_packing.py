@@ -65,9 +65,10 @@ def test_explicit_marks_need_no_restart_of_positions(marks, device, quick_backen
     assert_documents_stay_apart(build("llama", device), rows, device, quick_backend, position_ids=None, **inputs)
 
 
-def test_cu_seq_lens_separate_a_model_that_withholds_its_positions(device, quick_backend):
+@pytest.mark.parametrize("family", ["persimmon", "modernbert"])
+def test_cu_seq_lens_separate_a_model_that_withholds_its_positions(family, device, quick_backend):
     rows = [[4, 7]]
-    assert_documents_stay_apart(build("persimmon", device), rows, device, quick_backend, **offsets(rows, device))
+    assert_documents_stay_apart(build(family, device), rows, device, quick_backend, **offsets(rows, device))
 
 
 def test_a_row_may_begin_inside_a_document(device, quick_backend):

@@ -65,11 +65,23 @@ def test_a_callers_mask_that_spans_cannot_express_is_refused(make, cause, error,
         build("llama", device)(tokens(1, 4, device), attention_mask=make().view(1, -1, 4, 4).to(device))
 
 
-@pytest.mark.parametrize("family", ["bloom", "mpt", "falcon", "gpt_neo", "gptj"])
+@pytest.mark.parametrize("family", ["bloom", "mpt", "gpt_neo"])
 def test_a_model_with_attention_of_its_own_is_refused_as_it_loads(family):
     register()
     with torch.device("meta"), refused("does not call Transformers' attention interface"):
         hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family), attn_implementation="warpwave")
+
+
+@pytest.mark.parametrize("mask", [None, [[0, 1, 1, 1]]])
+def test_alibi_that_a_model_folds_into_the_mask_is_refused(mask):
+    register()
+    sizes = {"vocab_size": VOCAB, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    # Falcon has attention of its own in Transformers 5.17, and calls the interface in 5.27.
+    with refused("attention interface|attention_mask of shape"):
+        model = hf.AutoModelForCausalLM.from_config(
+            hf.FalconConfig(alibi=True, **sizes), attn_implementation="warpwave"
+        )
+        model(tokens(1, 4, "cpu"), attention_mask=mask and torch.tensor(mask))
 
 
 @pytest.mark.parametrize("mask", [None, [[0, 1, 1, 1]]])
@@ -132,5 +144,5 @@ def test_cu_seq_lens_are_refused_where_the_keys_are_other_tokens(cause, device):
 
 
 def test_continuous_batching_is_refused(device):
-    with refused(r"paged\|warpwave", ValueError):
-        build("llama", device).set_attn_implementation("paged|warpwave")
+    with refused("warpwave.* is not supported", ValueError):
+        build("llama", device).init_continuous_batching()

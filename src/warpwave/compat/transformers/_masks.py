@@ -1,7 +1,7 @@
 """The mask builder: Transformers calls it once a forward for each kind of layer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.masking_utils import causal_mask_function, sdpa_mask
@@ -47,17 +47,19 @@ def build_mask(
     else:
 
         def strip(start: int, stop: int) -> torch.Tensor:
-            return sdpa_mask(
+            rows = sdpa_mask(
                 batch_size=batch_size,
                 q_length=stop - start,
                 kv_length=kv_length,
-                q_offset=q_offset + start,
+                q_offset=cast(int, q_offset + start),  # Its annotation leaves out the tensor of a static cache.
                 kv_offset=kv_offset,
                 mask_function=mask_function,
                 allow_is_causal_skip=False,
                 use_vmap=use_vmap,
                 device=device,
-            )[:, 0]
+            )
+            assert rows is not None  # It may not skip the mask.
+            return rows[:, 0]
 
         keys = own_key.new_ones((1, kv_length), dtype=torch.bool) if valid is None else valid
         first, end = _strips.scan(strip, batch_size, q_length, keys, "the model's mask function")

@@ -1,6 +1,6 @@
 """Refuse, as it loads, a model whose attention layers would never call us.
 
-Transformers lets such a model (BLOOM, MPT, Falcon) take any registered name. It would then run its own attention
+Transformers lets such a model (BLOOM, MPT, GPT-Neo) take any registered name. It would then run its own attention
 code on a mask that it cannot read.
 """
 

@@ -19,6 +19,9 @@ _WINDOW = stock.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(1).__code__
 _CHUNKS = stock.chunked_overlay(1, _UNUSED).__code__
 _DOCUMENTS = stock.packed_sequence_mask_function(_UNUSED).__code__
+# Releases after 5.17 hand a packed row's mask function each token's position in place of its index.
+_remap = getattr(stock, "remap_positions_for_packed_sequence", None)
+_BY_POSITION = None if _remap is None else _remap(stock.causal_mask_function, _UNUSED).__code__
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Pattern:
     rights: list[int] = field(default_factory=list)
     chunks: list[tuple[int, torch.Tensor]] = field(default_factory=list)  # Size, and where each row's first begins.
     documents: list[torch.Tensor] = field(default_factory=list)  # Each token's document, rising along a row.
+    by_position: bool = False  # Some limits count in `position_ids`.
 
     def band(self) -> Band:
         return Band(min(self.lefts) if self.lefts else None, min(self.rights) if self.rights else None)
@@ -37,7 +41,10 @@ class Pattern:
 def recognise(mask_function: Callable) -> Pattern | None:
     """What `mask_function` allows, or None if any part of it is unknown."""
     pattern = Pattern()
-    return pattern if _add(pattern, mask_function) else None
+    if not _add(pattern, mask_function):
+        return None
+    # Transformers ends a document wherever positions do not rise by 1. Only within one do they measure distance.
+    return None if pattern.by_position and not pattern.documents else pattern
 
 
 def is_intersection(mask_function: Callable) -> bool:
@@ -53,8 +60,13 @@ def _add(pattern: Pattern, function: Callable) -> bool:
     if torch.compiler.is_compiling():  # It cannot read a closure's cells.
         return False
     code = getattr(function, "__code__", None)
+    if code is None:
+        return False
     if code is _INTERSECTION:
         return all(_add(pattern, part) for part in _captured(function, "mask_functions"))
+    if code is _BY_POSITION:
+        pattern.by_position = True
+        return _add(pattern, _captured(function, "mask_function"))
     if code is _WINDOW:
         pattern.lefts.append(_captured(function, "sliding_window") - 1)  # This window counts the query itself.
     elif code is _TWO_SIDED_WINDOW:
