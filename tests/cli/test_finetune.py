@@ -60,6 +60,7 @@ def test_the_demonstration_takes_options_and_keeps_clear_of_a_real_adapter(model
         ("MODEL data.jsonl --steps 0", "steps must be at least 1"),
         ("MODEL data.jsonl --learning-rate nan", "learning rate must be positive"),
         ("MODEL data.jsonl --output empty.txt", "empty.txt is not a folder"),
+        ("MODEL data.jsonl --output=", "--output is empty"),
     ],
 )
 def test_bad_input_gets_one_line_that_names_the_cause(model, arguments, message, tmp_path, capsys):

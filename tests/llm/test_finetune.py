@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.llm.tiny import save_model, sentences
-from warpwave.llm import packing, pretrained
+from warpwave.llm import adapter, packing, pretrained
 from warpwave.llm.finetune import finetune
 from warpwave.llm.settings import Settings
 
@@ -143,12 +143,37 @@ def test_running_out_of_memory_names_the_options_to_lower(train):
         train(hooks={"on_step": overflow})
 
 
+def test_running_out_of_host_memory_does_too(train):
+    with pytest.raises(MemoryError, match="out of memory; lower --length"):
+        train(hooks={"on_step": lambda *_: torch.empty(2**60, dtype=torch.uint8, device="cpu")})
+
+
+def test_an_adapter_is_not_saved_where_it_would_change_or_hide_a_model(train, llama, tmp_path, monkeypatch):
+    other = shutil.copytree(llama, tmp_path / "other")
+    with pytest.raises(ValueError, match="a model's own folder"):
+        train(output=other)
+    assert contents(other) == contents(llama)
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="loaded in place of the model"):
+        train("someone/model", output="someone/model")
+
+    (tmp_path / "config.json").write_text("{}")  # A project's own, with no weights beside it.
+    train(output=tmp_path, steps=1)
+    assert all((tmp_path / name).is_file() for name in adapter.FILES)
+
+
+def test_an_adapter_given_as_the_model_is_named_as_one(train, tmp_path):
+    with pytest.raises(ValueError, match="holds an adapter; give the base model"):
+        train(train(steps=1).output, output=tmp_path / "second")
+
+
 def test_the_output_and_the_data_are_checked_before_the_weights_load(train, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(pretrained, "load_weights", lambda *_: pytest.fail("loaded the weights"))
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match="file is not a folder"):
         train(output=tmp_path / "file" / "adapter")
-    with pytest.raises(ValueError, match="the model's own folder"):
+    with pytest.raises(ValueError, match="a model's own folder"):
         train(output=llama)
     with pytest.raises(ValueError, match="too little data"):
         train(documents=["Hi"])
@@ -160,6 +185,7 @@ def test_the_output_and_the_data_are_checked_before_the_weights_load(train, llam
     ("family", "overrides", "error", "message"),
     [
         ("bloom", {}, NotImplementedError, "BloomForCausalLM"),
+        ("gemma2", {}, NotImplementedError, r"softcap.*; try --attention eager$"),
         ("bert", {}, ValueError, "only causal language models"),
         ("lfm2", {}, NotImplementedError, "lets one packed document see"),
         ("llama", {"vocab_size": 100}, ValueError, "the model has only 100 tokens"),

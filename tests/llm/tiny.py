@@ -10,6 +10,7 @@ VOCABULARY = 320
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 128}
 _FAMILIES = {
     "llama": {**_SIZES, "intermediate_size": 64, "num_key_value_heads": 1},
+    "gemma2": {**_SIZES, "intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16},
     "gpt2": _SIZES,
     "bert": {**_SIZES, "intermediate_size": 64},
     "bloom": {"hidden_size": 32, "n_layer": 1, "n_head": 2},

@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.output == "":  # As from an unset shell variable: the default folder may hold another adapter.
+        raise ValueError("--output is empty; name a folder")
     if args.model is None:
         from warpwave.llm import demo
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from warpwave.runtime.files import write_together
 
 FILES = ("adapter_model.safetensors", "adapter_config.json")
+_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 def attach(network: PreTrainedModel, rank: int) -> PeftModel:
@@ -24,9 +25,12 @@ def attach(network: PreTrainedModel, rank: int) -> PeftModel:
 
 
 def check_output(folder: Path, model: str) -> None:
-    """Raise now if `save` would fail after the training. Creates nothing."""
-    if folder.resolve() == Path(model):
-        raise ValueError(f"cannot save to {folder}: it is the model's own folder, and would change how the model loads")
+    """Raise now if `save` would fail after the training, or do harm. Creates nothing."""
+    # Transformers applies any adapter that it finds beside a model's weights.
+    if (folder / "config.json").is_file() and any(next(folder.glob(weights), None) for weights in _MODEL_WEIGHTS):
+        raise ValueError(f"cannot save to {folder}: it is a model's own folder, and would change how that model loads")
+    if folder.resolve() == Path(model).resolve():
+        raise ValueError(f"cannot save to {folder}: a folder of that name would be loaded in place of the model")
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
     if not existing.is_dir():
         raise ValueError(f"cannot save to {folder}: {existing} is not a folder")

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from warpwave.llm.report import Report, peak_memory
 from warpwave.llm.settings import DEFAULT_LENGTH, Settings
 
 _HELD_OUT_BATCHES = 8
+_EAGER_ADVICE = re.compile(r'; [^;]*attn_implementation="eager"$')
 
 
 def finetune(
@@ -63,7 +65,7 @@ def finetune(
     if rate := pretrained.disable_attention_dropout(config):
         say(f"note           attention dropout ({rate:g}) is turned off: warpwave's kernels do not support it")
 
-    with _memory_advice(settings, length):
+    with _advice(settings, length):
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         adapted = _prepare(source, config, settings, device, dtype, top_id=max(int(ids.max()) for ids in tokenized))
@@ -159,11 +161,19 @@ def _check_finite(loss: float, step: int) -> None:
 
 
 @contextmanager
-def _memory_advice(settings: Settings, length: int) -> Iterator[None]:
+def _advice(settings: Settings, length: int) -> Iterator[None]:
+    """Say which option to change, for the failures that one can mend."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except NotImplementedError as error:
+        if _EAGER_ADVICE.search(str(error)):
+            raise NotImplementedError(_EAGER_ADVICE.sub("; try --attention eager", str(error))) from error
+        raise
+    except RuntimeError as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError)
+        if not on_gpu and "DefaultCPUAllocator" not in str(error):  # The CPU's has no class of its own.
+            raise
         also = "" if settings.checkpointing else ", or add --checkpointing"
         raise MemoryError(
-            f"out of GPU memory; lower --length ({length}) or --batch ({settings.batch}){also}"
+            f"out of {'GPU ' if on_gpu else ''}memory; lower --length ({length}) or --batch ({settings.batch}){also}"
         ) from error

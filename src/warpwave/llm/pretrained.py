@@ -17,12 +17,15 @@ _ATTENTION_DROPOUTS = (
     "attn_dropout",
     "attn_pdrop",
 )
+_HOLDS_ADAPTER = "{} holds an adapter; give the base model instead"
 
 
 def locate(model: str) -> str:
     """A folder's absolute path, which a saved adapter can refer to from anywhere, or else the Hub id as it is."""
     path = Path(model).expanduser()
     if model and path.is_dir():
+        if (path / "adapter_config.json").is_file():
+            raise ValueError(_HOLDS_ADAPTER.format(model))
         if not (path / "config.json").is_file():
             raise ValueError(f"{model} is not a model folder: it has no config.json")
         return str(path.resolve())
@@ -41,7 +44,7 @@ def load_config(model: str) -> PreTrainedConfig:
         # Transformers would load it on top of the model, and ours would then fit neither.
         has_adapter = find_adapter_config_file(model) is not None
     if has_adapter:
-        raise ValueError(f"{model} holds an adapter; give the base model instead")
+        raise ValueError(_HOLDS_ADAPTER.format(model))
     if config.is_encoder_decoder:
         raise ValueError(f"{model} is an encoder-decoder model; only causal language models can be fine-tuned")
     return config
