@@ -100,7 +100,7 @@ def test_odd_head_dims(backend, device, dims):
     assert_right(*random_qkv(device, batch=2, q_len=35, dims=dims), backend=backend)
 
 
-@pytest.mark.parametrize("scale", [1.0, 0.01, 0.0, -0.3])
+@pytest.mark.parametrize("scale", [1.0, 0.01, 0.0, 1e-46, -0.3])
 def test_any_scale(backend, device, scale):
     assert_right(*random_qkv(device, q_len=70), scale=scale, causal=True, backend=backend)
 

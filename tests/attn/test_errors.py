@@ -35,7 +35,7 @@ WRONG = [
     ({"k": zeros(device="meta")}, "q is on device cpu but k is on meta"),
     ({"window": 5}, r"window is 5.*\(left, right\)"),
     ({"window": (-1, 0)}, "window has a bound of -1.*None"),
-    ({"window": (1.5, 0)}, "window has a bound of 1.5"),
+    ({"layout": ["b", "s"]}, "layout is"),
     ({"scale": float("nan")}, "scale is nan"),
     (packed(), "'thd' needs seqs"),
     ({"seqs": ww.Sequences(lengths=T([1, 2, 3]))}, "seqs describes 3 sequences.*q has 2"),
@@ -59,6 +59,8 @@ WRONG = [
     ({"mask": ww.KeySpans(SPAN, SPAN, SPAN[0])}, r"mask.valid has shape \(8,\)"),
 ]
 WRONG_TYPE = [
+    ({"window": (1.5, 0)}, "bound of window must be an int or None, not float"),
+    ({"window": (True, 0)}, "bound of window must be an int or None, not bool"),
     ({"q": [1.0]}, "must be tensors, not list"),
     ({"seqs": T([0, 8])}, "seqs must be a ww.Sequences"),
     ({"scale": T(1.0)}, "scale must be a number"),
@@ -91,6 +93,7 @@ def test_attention(kind, arguments, message):
         (lambda: ww.Sequences([0, 1]), TypeError, "cu_seqlens must be a tensor, not list"),
         (lambda: ww.Sequences(T([0, 1]), max_length=-1), ValueError, "max_length is -1"),
         (lambda: ww.Sequences(T([0, 1]), max_length=1.0), TypeError, "max_length must be an int"),
+        (lambda: torch.vmap(ww.attention)(*zeros((3, 0, *SHAPE))), ValueError, "axis of size 0"),
         (lambda: ww.KeySpans(SPAN, 3), TypeError, "end must be a tensor"),
         (lambda: ww.explain(zeros(), zeros(), zeros(), casual=True), TypeError, "casual"),
         (lambda: ww.explain(zeros(), zeros(), zeros(), dropout=0.1), NotImplementedError, "dropout"),

@@ -9,7 +9,6 @@ import torch
 import warpwave as ww
 from tests.attn.oracle import random_qkv
 from warpwave.attn import execute
-from warpwave.attn.api import _normalise
 from warpwave.attn.plan import make_plan
 from warpwave.attn.problem import NO_INDICES, Options
 from warpwave.runtime import interpreter, queues
@@ -90,17 +89,29 @@ def test_explain_follows_the_environment_from_call_to_call(backend, device, monk
         assert ww.explain(*inputs, causal=True).backend == name
 
 
-def test_determinism_matters_only_where_a_backward_can_follow():
-    def asked(x, deterministic):
-        return _normalise(x, x, x, "bshd", False, "top_left", None, None, deterministic, None)[3].deterministic
+@pytest.fixture
+def asked_to_be_deterministic(monkeypatch):
+    """What each pass asks of planning."""
+    asked, prepare = [], execute.prepare
+    monkeypatch.setattr(execute, "prepare", lambda *args: asked.append(args[4].deterministic) or prepare(*args))
+    yield asked
+    torch.use_deterministic_algorithms(False)
 
-    leaf = torch.zeros(1, requires_grad=True)
-    assert [asked(leaf, True), asked(leaf, False), asked(leaf.detach(), True)] == [True, False, False]
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert asked(leaf, False)
-    finally:
-        torch.use_deterministic_algorithms(False)
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_determinism_reaches_both_passes(asked_to_be_deterministic, mapped):
+    def gradient(forward_mode=False, backward_mode=False, **options):
+        q, k, v = random_qkv("cpu")
+        attend = lambda q: ww.attention(q, k, v, **options)  # noqa: E731
+        torch.use_deterministic_algorithms(forward_mode)
+        out = torch.vmap(attend)(q.requires_grad_()[None]) if mapped else attend(q.requires_grad_())
+        torch.use_deterministic_algorithms(backward_mode)
+        out.sum().backward()
+        return asked_to_be_deterministic[-2:]
+
+    assert gradient() == [False, False]
+    assert gradient(deterministic=True) == gradient(forward_mode=True) == [True, True]
+    assert gradient(backward_mode=True) == [False, True]
 
 
 def test_a_gpu_that_falls_to_the_reference_gets_one_warning():

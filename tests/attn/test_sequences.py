@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
 import warpwave as ww
-from tests.attn.oracle import assert_right, from_bshd, poison, ramp, random_qkv
+from tests.attn.oracle import assert_right, from_bshd, poison, ramp, random_qkv, with_gradients
 from warpwave.attn import checks
 from warpwave.runtime import queues
 
@@ -38,6 +39,17 @@ def test_padding_changes_no_bit(backend, device, ints):
         ww.attention(*x, seqs=seqs, layout="thd", backend=backend) for x in (dirty, [x.nan_to_num() for x in dirty])
     ]
     assert torch.equal(*outs)
+
+
+def test_an_overflow_stays_in_its_own_sequence(backend, device, ints):
+    if backend == "reference" and device != "cpu":
+        pytest.skip("a documented limit")
+    q, k, v = random_qkv(device, q_len=5, layout="thd")
+    v[4] = math.inf
+    options = {"layout": "thd", "seqs": ww.Sequences(ints([0, 2, 5]), max_length=np.int64(3)), "backend": backend}
+    out, _, *grads = with_gradients(lambda *x: ww.attention(*x, return_lse=True, **options), q, k, v, q)
+    assert all(x[:2].isfinite().all() for x in (out, *grads))
+    assert out[2:].isinf().all()
 
 
 def test_queries_without_keys_and_keys_without_queries(backend, device, ints):

@@ -77,6 +77,48 @@ def test_compiled_with_cuda_graphs(kernel_backend):
         assert_all_close([x.clone() for x in with_gradients(compiled, q, k, v, v)], with_gradients(attend, q, k, v, v))
 
 
+def test_a_longest_length_read_inside_compiled_code(device, ints):
+    def attend(x, totals):
+        return ww.attention(x, x, x, layout="thd", seqs=ww.Sequences(totals, max_length=totals.diff().max().item()))
+
+    inputs = (random_qkv(device, layout="thd")[0], ints([0, 4, 30]))
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(*inputs), attend(*inputs))
+
+
+def test_torch_func_inside_compiled_code(device):
+    q, k, v = random_qkv(device)
+    compiled = lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")  # noqa: E731
+    attend = lambda q: ww.attention(q, k, v) + q  # noqa: E731
+    gradient = torch.func.grad(lambda q: attend(q).square().sum())
+    assert torch.equal(compiled(gradient)(q), gradient(q))
+    assert torch.equal(compiled(torch.vmap(attend))(q[None])[0], attend(q))
+    with pytest.raises(RuntimeError, match="jvp"):
+        compiled(lambda q: torch.func.jvp(attend, (q,), (q,)))(q)
+
+
+def test_compiled_autograd_after_an_eager_forward(device):
+    q, k, v = random_qkv(device)
+    (wanted,) = torch.autograd.grad(ww.attention(q.requires_grad_(), k, v).sum(), q)
+    loss = ww.attention(q, k, v).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    assert torch.equal(q.grad, wanted)
+
+
+def test_a_gradient_that_is_zero_by_a_flag(backend, device):
+    q, k, v = random_qkv(device)
+    ww.attention(q.requires_grad_(), k, v, backend=backend).sgn().sum().backward()
+    assert not q.grad.any()
+
+
+def test_lengths_in_a_wrapper_with_no_storage(backend, device, ints):
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    q, k, v = random_qkv(device)
+    lengths = (ints([20]), AsyncCollectiveTensor(ints([20])))
+    assert torch.equal(*(ww.attention(q, k, v, seqs=ww.Sequences(lengths=x), backend=backend) for x in lengths))
+
+
 def test_export(device):
     class Model(torch.nn.Module):
         def forward(self, q, k, v):

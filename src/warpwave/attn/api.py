@@ -2,16 +2,17 @@
 
 import inspect
 import math
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpwave.attn import execute, ops
-from warpwave.attn.inputs import KeySpans, Sequences
-from warpwave.attn.plan import Plan
-from warpwave.attn.problem import MAX_ROWS, NO_INDICES, Indices, Options
+from warpwave.attn.inputs import KeySpans, Sequences, whole_number
+from warpwave.attn.plan import Plan, make_plan
+from warpwave.attn.problem import LAYOUTS, MAX_ROWS, NO_INDICES, Indices, Options
+from warpwave.runtime.backends import best_allowed
+from warpwave.runtime.queues import queue_of
 
 _LATER = ("alibi", "rotary", "softcap", "sinks", "bias", "score_mod")
 
@@ -82,7 +83,8 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     _refuse(given["dropout"], tuple(given[name] for name in _LATER))
     plain = (given[name] for name in ("layout", "causal", "align", "window", "scale", "deterministic", "backend"))
     q, k, v, normal = _normalise(q, k, v, *plain)
-    return execute.prepare(q, k, v, _indices(given["seqs"], given["kv_seqs"], given["mask"]), normal).plan
+    problem = execute.describe(q, k, v, _indices(given["seqs"], given["kv_seqs"], given["mask"]), normal)
+    return make_plan(problem, queue_of(q.device).target, best_allowed())
 
 
 _SIGNATURE = inspect.signature(attention)
@@ -110,6 +112,8 @@ def _normalise(
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(f"q, k and v must be tensors, not {', '.join(type(x).__name__ for x in (q, k, v))}")
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
     if align != "bottom_right" and align != "top_left":
         raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
     if torch._C._is_any_autocast_enabled():
@@ -121,20 +125,14 @@ def _normalise(
         scale = float(scale)
         if not -math.inf < scale < math.inf:
             raise ValueError(f"scale is {scale}; it must be finite")
-        if scale <= 0:  # The kernels take a row's maximum before they scale it.
-            q, scale = (-q, -scale) if scale < 0 else (q * 0, 1.0)
-    # Every forward is deterministic, so this matters only where a backward can follow.
-    deterministic = (
-        torch.is_grad_enabled()
-        and (bool(deterministic) or torch.are_deterministic_algorithms_enabled())
-        and (q.requires_grad or k.requires_grad or v.requires_grad)
-    )
-    return (
-        q,
-        k,
-        v,
-        Options(layout, left, 0 if causal else right, align == "bottom_right", scale, deterministic, backend),
-    )
+        # The kernels scale a row's maximum, and masked scores of -inf, so their scale is positive in float32.
+        if abs(scale) < 1e-30:
+            q, scale = q * scale, 1.0
+        elif scale < 0:
+            q, scale = -q, -scale
+    right = 0 if causal else right
+    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    return q, k, v, Options(layout, left, right, align == "bottom_right", scale, deterministic, backend)
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -153,10 +151,7 @@ def _window(window: Any) -> tuple[int | None, int | None]:
 def _bound(side: Any) -> int | None:
     if side is None:
         return None
-    if not isinstance(side, (int, torch.SymInt)):
-        if isinstance(side, Tensor) or not hasattr(side, "__index__"):
-            raise ValueError(f"window has a bound of {side!r}; each must be an int or None")
-        side = operator.index(side)
+    side = whole_number("each bound of window", side)
     if side < 0:
         raise ValueError(f"window has a bound of {side}; it cannot be negative, and None means unbounded")
     return side if side < 2 * MAX_ROWS else None

@@ -18,6 +18,8 @@ def mapped(
     The inputs are followed by the `Indices` and then the layout.
     """
     count = len(inputs)
+    if size == 0:
+        raise ValueError("vmap cannot map attention over an axis of size 0")
     if any(dim is not None for dim in in_dims[count:]):  # Heads cannot differ in their sequences or masks.
         picked = (
             [x if dim is None else x.select(dim, i) for x, dim in zip(args, in_dims, strict=True)] for i in range(size)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from warpwave.attn.plan import Plan, make_plan
+from warpwave.attn.plan import make_plan
 from warpwave.attn.problem import NO_INDICES, Array, Indices, Options, Problem, validate
 from warpwave.attn.reference import Reference
 from warpwave.runtime import backends, queues
@@ -36,7 +36,6 @@ class Backend(Protocol):
 
 class Call(NamedTuple):
     problem: Problem
-    plan: Plan
     backend: Backend
 
 
@@ -80,10 +79,10 @@ def _prepare(options: Options, indices: tuple[Any, ...] | None, setting: object,
     if plan.backend == "reference" and on_a_gpu and "reference" not in (options.backend, best):
         _warn_once(f"warpwave is using its slow reference backend on {plan.target.name}: {plan.declined['portable']}")
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
-        return Call(problem, plan, Reference(problem))
+        return Call(problem, Reference(problem))
     from warpwave.attn.fused import Fused  # Needs Triton.
 
-    return Call(problem, plan, Fused(problem, plan, device, (q[1], k[1], v[1])))
+    return Call(problem, Fused(problem, plan, device, (q[1], k[1], v[1])))
 
 
 @functools.cache

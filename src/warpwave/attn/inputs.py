@@ -1,11 +1,21 @@
 """The values that describe sequences and masks to `attention`."""
 
+import operator
+from typing import Any
+
 import torch
 
 
 def _require_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def whole_number(name: str, value: Any) -> Any:
+    """NumPy's integers count too. A tensor does not, since reading it would stall its device."""
+    if isinstance(value, (bool, torch.Tensor)) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an int or None, not {type(value).__name__}")
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
 
 
 class Sequences:
@@ -39,9 +49,8 @@ class Sequences:
             if value is not None:
                 _require_tensor(name, value)
         if max_length is not None:
-            if not isinstance(max_length, (int, torch.SymInt)):
-                raise TypeError(f"max_length must be an int, not {type(max_length).__name__}")
-            if max_length < 0:
+            max_length = whole_number("max_length", max_length)
+            if not torch.compiler.is_compiling() and max_length < 0:  # Compiled code may not know its value yet.
                 raise ValueError(f"max_length is {max_length}; it cannot be negative")
         self.cu_seqlens = cu_seqlens
         self.lengths = lengths

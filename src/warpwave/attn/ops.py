@@ -28,17 +28,21 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, max_lengths: MaxLengths, with_lse: bool
 ) -> Any:
     """The output, or (out, lse); differentiable."""
-    if _unobserved(q, k, v):
-        problem, _, backend = execute.prepare(q, k, v, indices, options)
+    if _unobserved(q, k, v) and (indices is NO_INDICES or all(x is None or type(x) in _PLAIN for x in indices)):
+        problem, backend = execute.prepare(q, k, v, indices, options)
         if indices is not NO_INDICES:
             check_values(problem, indices, max_lengths, q.device)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return _apply_direct(q, k, v, (backend, indices, options, with_lse))
         results = backend.forward(q, k, v, indices, with_lse)
-    elif not is_compiling() and (_transforms_active() or forward_ad._current_level >= 0):
-        results = _Transformed.apply(q, k, v, *indices, *options, *max_lengths)
-    else:
+    elif not _transforms_active() and forward_ad._current_level < 0:
         results = forward(q, k, v, *indices, *options, *max_lengths)
+    elif is_compiling():
+        from warpwave.attn.opaque import transformed
+
+        results = transformed(q, k, v, *indices, *options, *max_lengths)
+    else:
+        results = Transformed.apply(q, k, v, *indices, *options, *max_lengths)
     return results if with_lse else results[0]
 
 
@@ -54,6 +58,16 @@ def _unobserved(a: Tensor, b: Tensor, c: Tensor) -> bool:
     )
 
 
+def _holds_its_values(grad: Tensor) -> bool:
+    """Autograd also hands over tensors that look plain but are batched, or zero or negated by a flag alone."""
+    return type(grad) is Tensor and torch._C._has_storage(grad) and not (grad._is_zerotensor() or grad.is_neg())
+
+
+def _for_backward(options: Options) -> Options:
+    """PyTorch's deterministic mode may have been turned on since the forward."""
+    return options._replace(deterministic=True) if torch.are_deterministic_algorithms_enabled() else options
+
+
 def _unpack(rest: Sequence[Any]) -> tuple[Indices, Options]:
     return Indices(*rest[:_INDEX_COUNT]), Options(*rest[_INDEX_COUNT : _INDEX_COUNT + _OPTION_COUNT])
 
@@ -65,7 +79,7 @@ def _unpack(rest: Sequence[Any]) -> tuple[Indices, Options]:
 )
 def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     indices, options = _unpack(rest)
-    problem, _, backend = execute.prepare(q, k, v, indices, options)
+    problem, backend = execute.prepare(q, k, v, indices, options)
     check_values(problem, indices, rest[-2:], q.device)
     return backend.forward(q, k, v, indices, True)
 
@@ -81,7 +95,8 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`out` and `lse` are plain inputs: given those of a whole row of keys, this is the gradient of a piece of it."""
     indices, options = _unpack(rest)
-    return execute.prepare(q, k, v, indices, options).backend.backward(q, k, v, out, lse, dout, dlse, indices)
+    backend = execute.prepare(q, k, v, indices, _for_backward(options)).backend
+    return backend.backward(q, k, v, out, lse, dout, dlse, indices)
 
 
 @forward.register_fake
@@ -122,7 +137,7 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tens
 forward.register_autograd(_gradients, setup_context=_save)
 
 
-class _Transformed(torch.autograd.Function):
+class Transformed(torch.autograd.Function):
     """The ops under `torch.func`, whose `grad` does not see an op's own autograd formula."""
 
     generate_vmap_rule = True
@@ -167,13 +182,14 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *saved = ctx.saved_tensors
         indices = Indices(*saved) if saved else NO_INDICES
-        tensors = (q, k, v, out, lse, torch.zeros_like(out) if dout is None else dout, dlse)
-        # `is_grads_batched` hands over tensors that look plain but have no storage.
-        stored = torch._C._has_storage(tensors[5]) and (dlse is None or torch._C._has_storage(dlse))
-        if torch.is_grad_enabled() or not (stored and _unobserved(tensors[5], q, k)):
+        dout = torch.zeros_like(out) if dout is None else dout
+        tensors = (q, k, v, out, lse, dout, dlse)
+        if torch.is_grad_enabled():
             return *_Gradients.apply(*tensors, *indices, *ctx.options), None
+        if not (_unobserved(q, k, v) and _holds_its_values(dout) and (dlse is None or _holds_its_values(dlse))):
+            return *backward(*tensors, *indices, *ctx.options), None
         # Prepared anew: a saved-tensor hook may hand the tensors back with other strides.
-        return *execute.prepare(q, k, v, indices, ctx.options).backend.backward(*tensors, indices), None
+        return *execute.prepare(q, k, v, indices, _for_backward(ctx.options)).backend.backward(*tensors, indices), None
 
 
 # What Function.apply calls after its handling of torch.func, which `_unobserved` has ruled out.

@@ -80,5 +80,5 @@ def _beyond_hopper(problem: Problem, target: Target) -> str | None:
         if dim % 8 or dim > max(tuning.HOPPER.by_dim):
             return f"it takes head dims that are multiples of 8 up to {max(tuning.HOPPER.by_dim)}, not {dim}"
     if problem.options.deterministic:
-        return "its backward adds to dq in no fixed order, and deterministic gradients were asked for"
+        return "its backward adds to dq in no fixed order, and deterministic results were asked for"
     return None

@@ -116,8 +116,6 @@ class Problem:
 def validate(q: Array, k: Array, v: Array, indices: Indices, options: Options) -> Problem:
     """Raise ValueError, naming the argument, unless these make a call."""
     layout = options.layout
-    if layout not in LAYOUTS:
-        raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
     for name, x in (("q", q), ("k", k), ("v", v)):
         if len(x.shape) != len(layout):
             raise ValueError(f"{name} has shape {tuple(x.shape)}, but layout {layout!r} means {_spelt(layout)}")

@@ -50,7 +50,7 @@ class Reference:
         mask = _mask(problem, indices, q.device)
         q, k, v = self._read(q, mask.real_queries), self._read(k, mask.real_keys), self._read(v, mask.real_keys)
         with _without_autocast(q.device):
-            for rows, keys, s in self._scores(q, k, mask):
+            for rows, keys, s in self._scores(q, k, mask, v):
                 top = s.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
                 p = s.sub_(top).exp_()
                 total = p.sum(-1, keepdim=True)
@@ -84,7 +84,7 @@ class Reference:
         lse, delta = lse.masked_fill(blind, 0), delta.masked_fill(blind, 0)
         dk_sum, dv_sum = torch.zeros_like(k), torch.zeros_like(v)
         with _without_autocast(q.device):
-            for rows, keys, s in self._scores(q, k, mask):
+            for rows, keys, s in self._scores(q, k, mask, v, dout, delta):
                 p = s.sub_(lse[..., rows, :]).clamp_(max=0).exp_()
                 dp = _by_keys(dout[..., rows, :], v[..., keys, :].mT)
                 ds = dp.sub_(delta[..., rows, :]).mul_(p).mul_(problem.scale)
@@ -95,10 +95,12 @@ class Reference:
         self._grouped(dv).copy_(dv_sum)
         return dq, dk, dv
 
-    def _scores(self, q: Tensor, k: Tensor, mask: _Mask) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _scores(self, q: Tensor, k: Tensor, mask: _Mask, *others: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """Each block of query rows, the keys it may see, and their scaled scores with -inf where hidden."""
         shape, kv_rows = self._problem.q, self._problem.k.row
         step = min(max(_BLOCK_SCORES // (shape.batch * shape.head * kv_rows), 1), _BLOCK_ROWS)
+        if self._problem.packed and q.is_cpu and not all(x.isfinite().all() for x in (q, k, *others)):
+            step = 1  # A block that spans sequences would spread one's inf or NaN to the others, as 0 * inf.
         for start in range(0, shape.row, step):
             rows = slice(start, start + step)
             first, end = mask.first[:, rows, None], mask.end[:, rows, None]
