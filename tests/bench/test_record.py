@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,3 +111,10 @@ def test_the_reader_refuses_other_files(tmp_path, text, message):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_report(tmp_path / "other.json")
+
+
+@pytest.mark.parametrize("name", ["attention", "attention-256", "step"])
+def test_the_published_reports_still_open(name):
+    report = read_report(Path(__file__).parents[2] / "docs" / "results" / f"{name}.json")
+    assert report.rows
+    assert all(result.status == "ok" for row in report.rows for result in row.results.values())
