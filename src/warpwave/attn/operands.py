@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warpwave.attn.problem import Axes, Problem, axes
 from warpwave.attn.tuning import Tiles
+from warpwave.runtime.launch import contiguous_strides
 from warpwave.runtime.target import Target
 
 
@@ -37,7 +38,7 @@ class Spec:
 
 
 class Divisor(NamedTuple):
-    """n // value is n * factor >> shift for 0 <= n < 2**31, at a tenth of the cost of a GPU's integer division."""
+    """n // value is n * factor >> shift for 0 <= n < 2**31, which spares a GPU its slow integer division."""
 
     value: int
     factor: int
@@ -108,8 +109,7 @@ def stride_unit(problem: Problem) -> int:
 
 def contiguous(problem: Problem, shape: Axes) -> tuple[int, ...]:
     """The strides of a new tensor in the caller's layout."""
-    sizes = problem.laid_out(shape)
-    return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    return contiguous_strides(problem.laid_out(shape))
 
 
 def strides_of(problem: Problem, shape: Axes, given: Sequence[int] | None = None) -> Strides | None:

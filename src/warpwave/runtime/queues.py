@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -10,7 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from warpwave.runtime import interpreter, versions
-from warpwave.runtime.launch import Launch, Queue
+from warpwave.runtime.launch import Launch, Queue, contiguous_strides
 from warpwave.runtime.target import Target, target_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,7 +57,7 @@ def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) 
     quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type != "cuda" or quick is None:
         return functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    return functools.partial(quick, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+    return functools.partial(quick, shape, contiguous_strides(shape), dtype)
 
 
 class _Thread(threading.local):
