@@ -11,20 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpwave.attn.problem import Axes, Indices, Problem
+from warpwave.attn.problem import Indices, Problem
+from warpwave.attn.rows import Rows, rows_of
 
 _BLOCK_ROWS = 128
 _BLOCK_SCORES = 2**23
-
-
-class _Rows(NamedTuple):
-    """Where the sequences lie among the rows of q, or of k."""
-
-    starts: Tensor  # (sequences,)
-    lengths: Tensor
-    sequence: Tensor  # (batch, rows): the number of the sequence that each row belongs to
-    position: Tensor
-    real: Tensor  # False in padding
 
 
 class _Mask(NamedTuple):
@@ -149,7 +140,7 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 
 def _mask(problem: Problem, indices: Indices, device: torch.device) -> _Mask:
     options = problem.options
-    queries, keys = _rows(problem, problem.q, indices[:3], device), _rows(problem, problem.k, indices[3:6], device)
+    queries, keys = rows_of(problem, problem.q, indices[:3], device), rows_of(problem, problem.k, indices[3:6], device)
     kv_len = keys.lengths[queries.sequence]
     diagonal = queries.position + options.q_offset - options.kv_offset
     if options.bottom_right:
@@ -168,28 +159,7 @@ def _mask(problem: Problem, indices: Indices, device: torch.device) -> _Mask:
     return _Mask(kv_start + first, kv_start + end, valid, queries.real, keys.real)
 
 
-def _rows(problem: Problem, shape: Axes, given: tuple[Any, ...], device: torch.device) -> _Rows:
-    cu_seqlens, lengths, starts = given
-    if cu_seqlens is not None:
-        lengths = cu_seqlens.diff()
-    elif lengths is None:
-        lengths = torch.full((shape.batch,), shape.row, device=device)
-    lengths = lengths.long().clamp(0, shape.row)
-    if starts is None:
-        starts = lengths.cumsum(0) - lengths if problem.packed else torch.zeros_like(lengths)
-    starts = starts[: problem.sequences].long().clamp(0, shape.row)
-    row = torch.arange(shape.row, device=device)[None]
-    if problem.packed:
-        ascending, order = starts.masked_fill(lengths == 0, shape.row).sort()
-        sequence = order[(torch.searchsorted(ascending, row, right=True) - 1).clamp(min=0)]
-    else:
-        sequence = torch.arange(shape.batch, device=device)[:, None].expand(-1, shape.row)
-    lengths = lengths.minimum(shape.row - starts)
-    position = row - starts[sequence]
-    return _Rows(starts, lengths, sequence, position, (position >= 0) & (position < lengths[sequence]))
-
-
-def _look_up(table: Tensor, rows: _Rows) -> Tensor:
+def _look_up(table: Tensor, rows: Rows) -> Tensor:
     """table[sequence, position] for every row, and 0 past the table's width."""
     count, width = table.shape
     padded = torch.cat([table.long(), table.new_zeros(count, 1, dtype=torch.long)], dim=1)
