@@ -99,9 +99,10 @@ def part_for(number, x, scores):
 
 
 def rotated(x, first, rotary):
-    """(L, H, D) rows whose positions count up from `first`."""
-    positions = torch.arange(first, first + len(x), device=x.device).clamp(min=0)
-    cos, sin = (table[positions, None].to(x.dtype) for table in (rotary.cos, rotary.sin))
+    """(L, H, D) rows whose positions count up from `first`. A negative one turns the other way."""
+    positions = torch.arange(first, first + len(x), device=x.device)
+    cos, sin = (table[positions.abs(), None].to(x.dtype) for table in (rotary.cos, rotary.sin))
+    sin = torch.where(positions[:, None, None] < 0, -sin, sin)
     half = cos.shape[-1]
     if rotary.interleaved:
         a, b = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]

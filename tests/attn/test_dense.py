@@ -100,6 +100,22 @@ def test_odd_head_dims(backend, device, dims):
     assert_right(*random_qkv(device, batch=2, q_len=35, dims=dims), backend=backend)
 
 
+@pytest.mark.parametrize(
+    ("dims", "dtype"),
+    [
+        ((320, 320), torch.float16),
+        ((512, 512), torch.bfloat16),
+        ((512, 512), torch.float32),
+        ((64, 512), torch.float16),
+    ],
+    ids=str,
+)
+def test_head_dims_up_to_512(backend, device, dims, dtype):
+    serves(backend, dims, dtype)
+    q, k, v = random_qkv(device, q_len=300 if device == "cuda" else 40, heads=(2, 1), dims=dims, dtype=dtype)
+    assert_right(q, k, v, causal=True, backend=backend)
+
+
 @pytest.mark.parametrize("scale", [1.0, 0.01, 0.0, 1e-46, -0.3])
 def test_any_scale(backend, device, scale):
     assert_right(*random_qkv(device, q_len=70), scale=scale, causal=True, backend=backend)

@@ -66,9 +66,7 @@ WRONG_TYPE = [
     ({"scale": T(1.0)}, "scale must be a number"),
 ]
 LACKING = [
-    *(({name: 0.5}, name) for name in ("dropout", "alibi", "rotary", "softcap", "sinks", "bias", "score_mod")),
-    ({"mask": zeros((8, 8), dtype=torch.bool)}, "only ww.KeySpans"),
-    ({"v": zeros((2, 8, 4, 264))}, "v has head dim 264; the limit is 256"),
+    ({"v": zeros((2, 8, 4, 520))}, "v has head dim 520; the limit is 512"),
     ({"backend": "hopper"}, "backend 'hopper' cannot run this call: it needs an H100"),
 ]
 CASES = [
@@ -96,7 +94,7 @@ def test_attention(kind, arguments, message):
         (lambda: torch.vmap(ww.attention)(*zeros((3, 0, *SHAPE))), ValueError, "axis of size 0"),
         (lambda: ww.KeySpans(SPAN, 3), TypeError, "end must be a tensor"),
         (lambda: ww.explain(zeros(), zeros(), zeros(), casual=True), TypeError, "casual"),
-        (lambda: ww.explain(zeros(), zeros(), zeros(), dropout=0.1), NotImplementedError, "dropout"),
+        (lambda: ww.explain(zeros(), zeros(), zeros(), dropout=1.5), ValueError, "dropout"),
     ],
 )
 def test_everything_else(make, kind, message):

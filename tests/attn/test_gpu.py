@@ -146,9 +146,9 @@ def test_tensors_on_another_gpu_than_the_current_one(backend):
     assert torch.cuda.current_device() == 0
 
 
-def test_deterministic_gradients_repeat_bit_for_bit():
+def test_deterministic_gradients_repeat_bit_for_bit(kernel_backend):
     q, k, v = random_qkv("cuda", q_len=513, heads=(8, 2), dims=(64, 64))
-    first, *rest = (run(q, k, v, q, deterministic=True) for _ in range(20))
+    first, *rest = (run(q, k, v, q, deterministic=True, backend=kernel_backend) for _ in range(20))
     assert all(torch.equal(a, b) for again in rest for a, b in zip(first, again, strict=True))
 
 

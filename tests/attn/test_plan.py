@@ -34,7 +34,8 @@ def plan(target, best=None, *, dims=(64, 64), dtype=torch.float16, **options):
         (H100, {"dims": (256, 256)}, "portable", "up to 128, not 256"),
         (H100, {"dims": (64, 36)}, "portable", "multiples of 8"),
         (H100, {"dtype": torch.float32}, "portable", "not float32"),
-        (H100, {"deterministic": True}, "portable", "deterministic"),
+        (H100, {"dims": (192, 128)}, "portable", "up to 128, not 192"),
+        (H100, {"dims": (512, 512)}, "portable", "up to 128, not 512"),
         (gpu("sm90", (3, 9)), {}, "portable", "not 3.9"),
         (gpu("sm89"), {}, "portable", "not sm89"),
         (gpu("gfx1100"), {}, "portable", "not gfx1100"),
@@ -60,9 +61,10 @@ def test_the_fastest_that_serves_is_chosen_and_a_forced_one_raises(target, call,
             plan(target, backend=faster, **call)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("dims", [(8, 8), (64, 64), (80, 128), (128, 128)])
-def test_hopper_is_the_default_on_an_h100(dims):
-    chosen = plan(H100, dims=dims)
+def test_hopper_is_the_default_on_an_h100(dims, deterministic):
+    chosen = plan(H100, dims=dims, deterministic=deterministic)
     assert (chosen.backend, chosen.declined) == ("hopper", {})
     assert "forward: 128 queries x 128 keys" in str(chosen)
 

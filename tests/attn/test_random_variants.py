@@ -98,8 +98,6 @@ def draw_call(rng, device, ints, kind):
     heads = rng.choice([(4, 4), (4, 2), (6, 1), (6, 2)] if device == "cuda" else [(2, 1), (2, 2), (3, 1)])
     q_lengths = draw_lengths(rng, count, longest)
     kv_lengths = draw_lengths(rng, count, longest) if kind.cross else q_lengths
-    if kind.rotary and kind.align == "bottom_right":  # No query lies before the first row of the tables.
-        q_lengths, kv_lengths = ([*map(pick, q_lengths, kv_lengths)] for pick in (min, max))
     order = rng.sample(range(count), count)
     queries = placed(rng, ints, kind, [q_lengths[i] for i in order])
     keys = placed(rng, ints, kind, [kv_lengths[i] for i in order]) if kind.cross else queries

@@ -1,19 +1,35 @@
 """Mods and option values that several test files share. On a GPU each new function costs a compile, so they are few."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 import warpwave as ww
-from tests.attn.oracle import Capturing, random_qkv
+from tests.attn.oracle import Capturing, ramp, random_qkv
 
 DIMS = (64, 64)
+PATTERNS = ["".join(axes) for axes in itertools.product("B1", "H1", "Q1", "K1")] + ["HQK", "QK", "K"]
+"""Every way to broadcast to (B, H, Lq, Lk)."""
+
+
+def slow_on_a_gpu(test):
+    """For a test that compiles kernels of its own to check what the interpreter shows as well."""
+    return pytest.mark.slow(test) if torch.cuda.is_available() else test
+
+
+def shape_of(pattern, *sizes):
+    return [{**dict(zip("BHQK", sizes, strict=True)), "1": 1}[axis] for axis in pattern]
 
 
 def inputs(device, **shape):
     """q, k and v of the dtype and head dim that most tests of variants share."""
     return random_qkv(device, **{"dims": DIMS, **shape})
+
+
+def ramps(device, q_len, kv_len, **shape):
+    return ramp(device, q_len, kv_len, dim=DIMS[0], **shape)
 
 
 def means(out):
@@ -27,6 +43,18 @@ def close_to(values, dtype=torch.float16):
 
 def learned(device, *shape, dtype=torch.float32):
     return torch.randn(shape).to(device, dtype).requires_grad_()
+
+
+def memory_used(device, action):
+    """Bytes: on a GPU the peak, on a CPU the most that one operation took."""
+    if device == "cpu":
+        with torch.profiler.profile(profile_memory=True) as profile:
+            action()
+        return max(event.self_cpu_memory_usage for event in profile.events())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    action()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def rotary_tables(device, positions, dim, interleaved=False):
