@@ -3,9 +3,17 @@
 import torch
 from torch import Tensor
 
-from warpwave.attn import execute
-from warpwave.attn.problem import Indices, Options, Problem
-from warpwave.attn.rows import rows_of
+from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem
+from warpwave.layers.rotary import ops
+from warpwave.layers.rotary.problem import (
+    NO_EXTENTS,
+    Axes,
+    Setting,
+    check_constant,
+    check_known_positions,
+    check_tables,
+    fits,
+)
 
 
 class Rotary:
@@ -15,7 +23,8 @@ class Rotary:
         cos, sin: (positions, rotary dim / 2), of any float dtype. Channels past the rotary dim are left as they are.
         interleaved: pair channel 2i with 2i + 1 (GPT-J). By default i pairs with i + rotary dim / 2 (GPT-NeoX, Llama).
 
-    Positions count from the start of each sequence, and a query has that of the key on its diagonal.
+    Positions count from the start of each sequence, and a query has that of the key on its diagonal. A
+    negative position, which comes of more queries than keys, turns the other way. The tables get no gradients.
     """
 
     __slots__ = ("cos", "interleaved", "sin")
@@ -32,39 +41,36 @@ class Rotary:
         return f"Rotary(cos={self.cos!r}, sin={self.sin!r}, interleaved={self.interleaved})"
 
 
-def check_rotary(rotary: Rotary, problem: Problem) -> None:
-    """Raise, naming the argument, unless `rotary` fits the problem."""
-    if not isinstance(rotary, Rotary):
-        raise TypeError(f"rotary must be a ww.Rotary, not {type(rotary).__name__}")
-    if rotary.cos.dim() != 2 or rotary.cos.shape != rotary.sin.shape or 2 * rotary.cos.shape[1] > problem.q.dim:
-        raise ValueError(f"rotary.cos and rotary.sin must both be (positions, at most {problem.q.dim // 2})")
+def check_rotary(rotary: Rotary, problem: Problem, device: torch.device | None = None) -> None:
+    """Raise what `rotate` would for this problem, short of reading any tensor. `device` is that of q."""
+    _require_rotary(rotary)
+    cos, sin = rotary.cos, rotary.sin
+    if torch.is_grad_enabled():
+        check_constant(cos.requires_grad, sin.requires_grad)
+    check_tables(cos, sin, problem.q.dim, device or cos.device)
+    check_known_positions(
+        len(cos), Axes(*problem.q), Axes(*problem.k), problem.indices[:6], _setting(rotary, problem.options)
+    )
 
 
 def rotate(q: Tensor, k: Tensor, rotary: Rotary, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:
-    """q and k, turned; differentiable."""
-    problem = execute.describe(q, k, k, indices, options)
-    check_rotary(rotary, problem)
-    queries, keys = (
-        rows_of(problem, problem.q, indices[:3], q.device),
-        rows_of(problem, problem.k, indices[3:6], q.device),
+    """q and k turned, with 0 in their padding; differentiable.
+
+    Tensors that make no call come back as they are, for `problem.validate` to say why with v at hand too.
+    """
+    _require_rotary(rotary)
+    extents = NO_EXTENTS if indices is NO_INDICES else indices[:6]
+    if not fits(q, k, extents, options.layout):
+        return q, k
+    return ops.rotate(q, k, rotary.cos, rotary.sin, extents, _setting(rotary, options))
+
+
+def _require_rotary(rotary: object) -> None:
+    if not isinstance(rotary, Rotary):
+        raise TypeError(f"rotary must be a ww.Rotary(cos, sin), not {type(rotary).__name__}")
+
+
+def _setting(rotary: Rotary, options: Options) -> Setting:
+    return Setting(
+        options.layout, rotary.interleaved, options.bottom_right, options.q_offset, options.kv_offset, options.backend
     )
-    diagonal = (keys.lengths - queries.lengths)[queries.sequence] if options.bottom_right else 0
-    positions = (queries.position + diagonal + options.q_offset, keys.position + options.kv_offset)
-    order = [options.layout.index(axis) for axis in "bshd"] if not problem.packed else []
-    turned = []
-    for x, position, rows in zip((q, k), positions, (queries, keys), strict=True):
-        y = torch.where(rows.real[..., None, None], x[None] if problem.packed else x.permute(order), 0).float()
-        row, half = position.abs().clamp(max=rotary.cos.shape[0] - 1), rotary.cos.shape[1]
-        cos, sin = (
-            rotary.cos[row][:, :, None].float(),
-            (rotary.sin[row] * position.sign()[..., None])[:, :, None].float(),
-        )
-        a, b = (
-            (y[..., 0 : 2 * half : 2], y[..., 1 : 2 * half : 2])
-            if rotary.interleaved
-            else y[..., : 2 * half].chunk(2, -1)
-        )
-        pairs = torch.stack((a * cos - b * sin, a * sin + b * cos), -1 if rotary.interleaved else -2).flatten(-2)
-        y = torch.cat((pairs, y[..., 2 * half :]), -1).to(x.dtype)
-        turned.append(y[0] if problem.packed else y.permute(["bshd".index(axis) for axis in options.layout]))
-    return turned[0], turned[1]

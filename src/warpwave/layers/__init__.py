@@ -1,0 +1,1 @@
+"""The parts of a model around attention, one op each."""

@@ -1,0 +1,1 @@
+"""Rotary position embedding of queries and keys, as one op."""

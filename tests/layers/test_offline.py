@@ -1,0 +1,38 @@
+"""The rotary kernels, compiled for GPUs that this machine need not have."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+def compile_for(arch, *calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, Path(__file__).with_name("offline_job.py"), arch, json.dumps(calls)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "arch", ["sm90", *(pytest.param(arch, marks=pytest.mark.slow) for arch in ("gfx1030", "gfx1100", "gfx942"))]
+)
+def test_it_compiles_to_16_byte_stores_without_spills(arch):
+    kernels = compile_for(arch, {"packed": True}, {"interleaved": True}, {"dim": 192, "pairs": 48})
+    assert [kernel["name"] for kernel in kernels] == ["rotary_positions", "rotary", "rotary", "rotary"]
+    assert not any(kernel["spilled_bytes"] for kernel in kernels)
+    assert all(store.endswith(("128", "x4")) for kernel in kernels[1:] for store in kernel["stores"]), kernels
+    assert all(kernel["stores"] for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("packed", "count"), [(False, 1), (True, 2)])
+def test_one_set_of_kernels_serves_every_length_and_batch_size_both_ways(packed, count):
+    shapes = [{"batch": length % 17 + 1, "length": length} for length in (*range(1, 201), 256, 4096, 4097)]
+    assert len(compile_for("sm90", *({"packed": packed, **shape} for shape in shapes))) == count
