@@ -1,6 +1,6 @@
 """Run a score or mask function on stand-ins, and keep what it did as a `Mod`.
 
-Under `torch.compile` Dynamo inlines all of this, so the tracer keeps to plain Python and has no global state.
+Under `torch.compile` Dynamo inlines the whole tracer, which therefore keeps to plain Python and has no global state.
 """
 
 import inspect
@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from warpwave.attn.mods.graph import ARGUMENTS, Mod
-from warpwave.attn.mods.proxy import Tape, Value
+from warpwave.attn.mods.proxy import Value
+from warpwave.attn.mods.tape import Tape
 
 _CPU = torch.device("cpu")
 
@@ -18,7 +20,7 @@ _CPU = torch.device("cpu")
 def trace_score(fn: Callable[..., Any], device: torch.device = _CPU) -> Mod:
     """Trace f(score, b, h, q_idx, kv_idx). `device` is what the function sees as its arguments' `.device`."""
     tape = Tape("score_mod", device)
-    return _finish(tape, "as_float", _run(tape, fn, ARGUMENTS))
+    return tape.finish("as_float", _run(tape, fn, ARGUMENTS))
 
 
 def trace_mask(fn: Callable[..., Any], device: torch.device = _CPU) -> Mod:
@@ -26,40 +28,40 @@ def trace_mask(fn: Callable[..., Any], device: torch.device = _CPU) -> Mod:
     tape = Tape("mask", device)
     result = _run(tape, fn, ARGUMENTS[1:])
     if result.kind == "float":
-        raise TypeError(
-            "mask returned a float; it must return a bool, True to attend, such as `q_idx >= kv_idx`. "
+        tape.refuse(
+            "returned a float; it must return a bool, True to attend, such as `q_idx >= kv_idx`. "
             "To add to the scores, use score_mod"
         )
-    return _finish(tape, "as_bool", result)
+    return tape.finish("as_bool", result)
 
 
 def _run(tape: Tape, fn: Callable[..., Any], names: tuple[str, ...]) -> Value:
     if not callable(fn):
-        raise TypeError(f"{tape.name} must be a function f({', '.join(names)}), not {type(fn).__name__}")
+        tape.refuse(f"must be a function f({', '.join(names)}), not {type(fn).__name__}")
     arguments = [tape.record(name, "float" if name == "score" else "int") for name in names]
-    try:
-        result = fn(*arguments)
-    except TypeError:
-        _check_signature(tape.name, fn, names)
-        raise
+    if is_dynamo_compiling():
+        from warpwave.attn.mods.disguise import Disguise
+
+        result = Disguise(tape).run(fn, arguments)
+    else:
+        try:
+            result = fn(*arguments)
+        except TypeError:
+            _check_signature(tape, fn, names)
+            raise
     if result is None or isinstance(result, (tuple, list)):
         example = "score + bias[h]" if tape.name == "score_mod" else "q_idx >= kv_idx"
         found = "None" if result is None else f"a {type(result).__name__}"
-        raise TypeError(f"{tape.name} returned {found}; it must return one value, as in `return {example}`")
+        tape.refuse(f"returned {found}; it must return one value, as in `return {example}`")
     return tape.value(result)
 
 
-def _check_signature(name: str, fn: Callable[..., Any], names: tuple[str, ...]) -> None:
-    signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+def _check_signature(tape: Tape, fn: Callable[..., Any], names: tuple[str, ...]) -> None:
+    try:
+        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+    except ValueError:
+        tape.refuse(f"must be a Python function f({', '.join(names)}), not {fn!r}")
     try:
         signature.bind(*names)
     except TypeError:
-        raise TypeError(
-            f"{name} takes ({', '.join(signature.parameters)}); it must take {len(names)} arguments: "
-            f"f({', '.join(names)})"
-        ) from None
-
-
-def _finish(tape: Tape, cast: str, result: Value) -> Mod:
-    tape.apply(cast, result)
-    return Mod(";".join(tape.steps), tuple(tape.ints), tuple(tape.floats), tuple(tape.tensors))
+        tape.refuse(f"takes ({', '.join(signature.parameters)}); it must take {len(names)}: f({', '.join(names)})")
