@@ -1,21 +1,67 @@
-"""The examples in the README and in the manual's page on attention run."""
+"""The examples in the README and in the manual's pages on attention run."""
 
+import math
 import re
 from pathlib import Path
 
 import pytest
+import torch
+
+import warpwave as ww
 
 ROOT = Path(__file__).parents[1]
+VARIANTS = (ROOT / "docs/variants.md").read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md"])
-def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/variants.md"])
+def test_examples_run(page, monkeypatch):
+    if page == "docs/variants.md":
+        monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    assert_examples_run((ROOT / page).read_text())
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_variants_run_on_the_default_backend_of_a_gpu():
+    assert_examples_run(VARIANTS)
+
+
+def assert_examples_run(text):
     names = {}
-    for example in examples:
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
-    assert names["out"].isfinite().all()
+        assert "out" not in names or names["out"].isfinite().all()
+    assert names["out"].any()
     assert names["q"].grad.any()
+
+
+def table_after(heading):
+    rows = VARIANTS.split(heading)[1].split("\n\n")[0].splitlines()[2:]
+    assert rows
+    return [[re.findall("`(.*?)`", cell) for cell in row.split(" | ")] for row in rows]
+
+
+@pytest.mark.parametrize(("refused", "rewritten"), [(a[0], b[0]) for a, b in table_after("| Instead of |")])
+def test_what_a_mod_may_not_contain_raises_and_its_rewriting_runs(refused, rewritten):
+    def attend(body):
+        names = {
+            "torch": torch,
+            "math": math,
+            "table": torch.rand(4, 65),
+            "slopes": x[0, 0, :, 0],
+            "medians": x[0, 1, :, 0],
+        }
+        return ww.attention(x, x, x, score_mod=eval(f"lambda score, b, h, q_idx, kv_idx: {body}", names))
+
+    x = torch.randn(1, 12, 4, 8)
+    with pytest.raises((TypeError, NotImplementedError), match="score_mod"):
+        attend(refused)
+    assert attend(rewritten).isfinite().all()
+
+
+def test_every_ready_made_mask_is_listed():
+    listed = [call.split("(")[0] for calls, _ in table_after("| Function | Query i sees |") for call in calls]
+    assert sorted(listed) == sorted(ww.masks.__all__)
 
 
 @pytest.mark.parametrize(

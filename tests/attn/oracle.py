@@ -189,9 +189,9 @@ def with_gradients(attend, q, k, v, dout, dlse=None, learned=()):
 
 
 def learned_in(options):
-    """The sinks, bias and captured tensors that require gradients, by the names of those."""
+    """The sinks, bias, slopes and captured tensors that require gradients, by the names of those."""
     mod = options.get("score_mod")
-    named = {"dsinks": options.get("sinks"), "dbias": options.get("bias")}
+    named = {f"d{name}": options.get(name) for name in ("sinks", "bias", "alibi")}
     named |= {f"dcaptured{i}": x for i, x in enumerate(mod.tensors if isinstance(mod, Capturing) else ())}
     return {name: x for name, x in named.items() if x is not None and x.requires_grad}
 

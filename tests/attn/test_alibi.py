@@ -64,3 +64,10 @@ def test_slopes_in_other_forms(backend, device, form):
         "bfloat16": slopes(device, 2).bfloat16(),
     }[form]
     assert_right(*inputs(device, batch=2, q_len=20), causal=True, alibi=alibi, backend=backend)
+
+
+@slow_on_a_gpu
+@pytest.mark.parametrize("shape", [(2,), (2, 2)], ids=str)
+def test_slopes_that_require_a_gradient_get_one(backend, device, shape):
+    alibi = slopes(device, *shape).requires_grad_()
+    assert len(assert_right(*inputs(device, batch=2, q_len=20), causal=True, alibi=alibi, backend=backend)) == 6

@@ -168,7 +168,7 @@ def test_one_of_two_captured_tensors_is_frozen(backend, device, frozen):
         (lambda x: lambda score, b, h, q_idx, kv_idx: score * x[q_idx], (35,)),
         (lambda x: lambda score, b, h, q_idx, kv_idx: score + x[q_idx] * x[kv_idx], (35,)),
         (lambda x: lambda score, b, h, q_idx, kv_idx: score + x[q_idx - kv_idx], (69,)),
-        (lambda x: lambda score, b, h, q_idx, kv_idx: score + x[b][h][q_idx, kv_idx], (2, 2, 35, 35)),
+        (lambda x: lambda score, b, h, q_idx, kv_idx: score + x[b, h, q_idx, kv_idx], (2, 2, 35, 35)),
     ],
     ids=["scalar", "per head", "per query", "read twice", "negative indices", "per score"],
 )

@@ -23,7 +23,7 @@ def test_no_tensor_grows_faster_than_the_length():
         q, k, v = random_qkv("cpu", q_len=length, heads=(1, 1), dims=(8, 8))
         backend = execute.prepare(q, k, v, NO_INDICES, Options(backend="reference")).backend
         with Largest() as mode:
-            backend.backward(q, k, v, *backend.forward(q, k, v, NO_INDICES, True), q, None, NO_INDICES)
+            backend.backward(q, k, v, *backend.forward(q, k, v, NO_INDICES, (), True), q, None, NO_INDICES, ())
         return mode.elements
 
     assert 0 < largest(2048) <= 2 * largest(1024) < 1024 * 1024

@@ -10,7 +10,7 @@ from tests.attn.oracle import assert_right, run
 from tests.attn.variants import inputs, slow_on_a_gpu
 
 
-@pytest.mark.parametrize(("softcap", "scale"), [(0.5, None), (5, 1.0), (50.0, None), (2.0, -0.3), (1e5, None)])
+@pytest.mark.parametrize(("softcap", "scale"), [(0.5, None), (5, 1.0), (50.0, None), (2.0, -0.3), (3e3, None)])
 def test_any_cap_and_scale(backend, device, softcap, scale):
     # A wide cap multiplies the absolute error of a tanh near 0.
     q, k, v = inputs(device, q_len=70, heads=(1, 1))

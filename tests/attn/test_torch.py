@@ -28,7 +28,7 @@ def test_opcheck(backend, device, ints, packed):
     q, k, v = (x.requires_grad_() for x in random_qkv(device, q_len=9, heads=(2, 1), layout=layout))
     totals, end = ints([0, 4, 8]), ints([[3] * 4])
     indices = Indices(q_cu_seqlens=totals, kv_cu_seqlens=totals, first=end * 0, end=end) if packed else NO_INDICES
-    rest = (*indices, *Options(layout, right=0, backend=backend))
+    rest = ops.pack(indices, (), Options(layout, right=0, backend=backend))
     results = torch.library.opcheck(torch.ops.warpwave.attention_forward, (q, k, v, *rest, None, None))
     out, lse = ops.forward(q, k, v, *rest, None, None)
     tensors = [x.detach() for x in (q, k, v, out, lse, torch.randn_like(out), torch.randn_like(lse))]
@@ -249,7 +249,7 @@ def test_pieces_with_position_offsets_add_up_to_the_whole(backend, device):
             )
             tensors = (q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[..., rows], v[:, rows], None)
             for total, at, part in zip(
-                grads, (rows, keys, keys), ops.backward(*tensors, *NO_INDICES, *piece), strict=True
+                grads, (rows, keys, keys), ops.backward(*tensors, *ops.pack(NO_INDICES, (), piece)), strict=True
             ):
                 total[:, at] += part
     exact, in_dtype = (

@@ -81,10 +81,6 @@ def test_a_python_if_is_shown_its_rewriting():
     assert_refused(TypeError, r"score_mod.*torch\.where", score_mod=score_mod)
 
 
-def test_slopes_that_require_a_gradient_are_refused_rather_than_left_without():
-    assert_refused((ValueError, NotImplementedError), "alibi", alibi=Z(4, requires_grad=True))
-
-
 @pytest.mark.parametrize("name", ["bias", "mask", "score_mod", "blocks"])
 def test_something_narrower_than_the_longest_sequence(name):
     options = {
@@ -118,7 +114,7 @@ def test_a_block_mask_on_another_device():
     ("arguments", "kind", "message"),
     [
         ((Z(8, 8).bool(), None, None, 8, 8), TypeError, "mask"),
-        ((lambda q_idx, kv_idx: q_idx >= kv_idx, None, None, 8, 8), TypeError, "4 arguments"),
+        ((lambda q_idx, kv_idx: q_idx >= kv_idx, None, None, 8, 8), TypeError, "b, h, q_idx, kv_idx"),
         ((holes, -1, None, 8, 8), ValueError, "batch"),
         ((holes, None, -1, 8, 8), ValueError, "heads"),
         ((holes, None, None, -8, 8), ValueError, "q_len"),
