@@ -4,16 +4,28 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from warpwave import masks
     from warpwave.attn.api import attention, explain
     from warpwave.attn.inputs import KeySpans, Sequences
+    from warpwave.attn.mods.block_mask import block_mask
+    from warpwave.attn.rotary import Rotary
 
 __version__ = "0.1.0"
-__all__ = ["KeySpans", "Sequences", "attention", "explain"]
+__all__ = ["KeySpans", "Rotary", "Sequences", "attention", "block_mask", "explain", "masks"]
 
-_HOMES = {"KeySpans": "attn.inputs", "Sequences": "attn.inputs", "attention": "attn.api", "explain": "attn.api"}
+_HOMES = {
+    "KeySpans": "attn.inputs",
+    "Sequences": "attn.inputs",
+    "attention": "attn.api",
+    "explain": "attn.api",
+    "Rotary": "attn.rotary",
+    "block_mask": "attn.mods.block_mask",
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "masks":
+        return importlib.import_module(f"{__name__}.masks")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

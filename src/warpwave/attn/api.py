@@ -2,19 +2,22 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpwave.attn import execute, ops
+from warpwave.attn import execute
+from warpwave.attn.autograd import attend
+from warpwave.attn.extras import gather
 from warpwave.attn.inputs import KeySpans, Sequences, whole_number
+from warpwave.attn.mods.block_mask import BlockMask
 from warpwave.attn.plan import Plan, make_plan
 from warpwave.attn.problem import LAYOUTS, MAX_ROWS, NO_INDICES, Indices, Options
+from warpwave.attn.rotary import Rotary, check_rotary, rotate
 from warpwave.runtime.backends import best_allowed
 from warpwave.runtime.queues import queue_of
-
-_LATER = ("alibi", "rotary", "softcap", "sinks", "bias", "score_mod")
 
 
 def attention(
@@ -30,13 +33,13 @@ def attention(
     seqs: Sequences | None = None,
     kv_seqs: Sequences | None = None,
     dropout: float = 0.0,
-    alibi: None = None,
-    rotary: None = None,
-    softcap: None = None,
-    sinks: None = None,
-    bias: None = None,
-    mask: KeySpans | None = None,
-    score_mod: None = None,
+    alibi: Tensor | None = None,
+    rotary: Rotary | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | Callable[..., Any] | BlockMask | KeySpans | None = None,
+    score_mod: Callable[..., Any] | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -51,25 +54,37 @@ def attention(
         window: (left, right) keys seen beside the diagonal; None on a side is unbounded.
         scale: by default 1 / sqrt(head dim of q).
         seqs: where the sequences of queries lie, and those of the keys unless `kv_seqs` is given.
-        mask: a `KeySpans`.
+        dropout: the share of weights dropped. Draws on torch's generator for the device.
+        alibi: slopes, (H,) or (B, H): adds -slope * |distance from the diagonal|.
+        rotary: a `Rotary`, which turns q and k first.
+        softcap: c, for score -> c * tanh(score / c).
+        sinks: (H,) logits that join the softmax and carry no value.
+        bias: added to the scores; broadcasts to (B, H, Lq, Lk). Its dtype's lowest value hides a key.
+        mask: a bool tensor like `bias` (True attends), f(b, h, q_idx, kv_idx), a `block_mask` or a `KeySpans`.
+        score_mod: f(score, b, h, q_idx, kv_idx), applied after softcap, ALiBi and bias, and before the masks.
         deterministic: gradients repeat bit for bit. Also follows `torch.use_deterministic_algorithms`.
         return_lse: also return each query's log-sum-exp: float32, natural log, (B, H, Lq) or for "thd" (H, T).
         backend: "hopper", "portable" or "reference"; run there or raise. By default the fastest that serves.
-        dropout, alibi, rotary, softcap, sinks, bias, score_mod: not supported yet; each raises if given.
 
     Returns:
-        The output, contiguous in q's layout, or (output, lse). Both are differentiable. Padding, and a query that
-        sees no key, give output 0, LSE -inf and zero gradients.
+        The output, contiguous in q's layout, or (output, lse). Both are differentiable, also by sinks, bias, ALiBi's
+        slopes and what `score_mod` captures. Padding, and a query that sees no key, give output 0, LSE -inf (for the
+        latter its sink, if any) and zero gradients.
     """
-    if dropout != 0 or not (alibi is rotary is softcap is sinks is bias is score_mod is None):
-        _refuse(dropout, (alibi, rotary, softcap, sinks, bias, score_mod))
     q, k, v, options = _normalise(q, k, v, layout, causal, align, window, scale, deterministic, backend)
-    if seqs is None and kv_seqs is None and mask is None:
-        return ops.attend(q, k, v, NO_INDICES, options, (None, None), return_lse)
+    plain = alibi is softcap is sinks is bias is score_mod is None and dropout == 0
+    if plain and seqs is kv_seqs is mask is rotary is None:
+        return attend(q, k, v, NO_INDICES, (), options, (None, None), return_lse)
     indices = _indices(seqs, kv_seqs, mask)
+    if rotary is not None:
+        q, k = rotate(q, k, rotary, indices, options)
+    extras: tuple[Tensor, ...] = ()
+    if not plain or not (mask is None or isinstance(mask, KeySpans)):
+        variant, extras = gather(q.device, dropout, alibi, softcap, sinks, bias, mask, score_mod)
+        options = Options(*options[:-1], variant)  # type: ignore[call-arg]
     keys = seqs if kv_seqs is None else kv_seqs
     max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
-    return ops.attend(q, k, v, indices, options, max_lengths, return_lse)
+    return attend(q, k, v, indices, extras, options, max_lengths, return_lse)
 
 
 def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
@@ -80,22 +95,20 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     bound = _SIGNATURE.bind(q, k, v, **options)
     bound.apply_defaults()
     given = bound.arguments
-    _refuse(given["dropout"], tuple(given[name] for name in _LATER))
     plain = (given[name] for name in ("layout", "causal", "align", "window", "scale", "deterministic", "backend"))
     q, k, v, normal = _normalise(q, k, v, *plain)
-    problem = execute.describe(q, k, v, _indices(given["seqs"], given["kv_seqs"], given["mask"]), normal)
+    dropout, alibi, softcap, sinks, bias, mask, score_mod = (
+        given[name] for name in ("dropout", "alibi", "softcap", "sinks", "bias", "mask", "score_mod")
+    )
+    variant, extras = gather(q.device, dropout, alibi, softcap, sinks, bias, mask, score_mod, draw=False)
+    indices = _indices(given["seqs"], given["kv_seqs"], mask)
+    problem = execute.describe(q, k, v, indices, normal._replace(variant=variant), extras)
+    if given["rotary"] is not None:
+        check_rotary(given["rotary"], problem)
     return make_plan(problem, queue_of(q.device).target, best_allowed())
 
 
 _SIGNATURE = inspect.signature(attention)
-
-
-def _refuse(dropout: float, later: tuple[Any, ...]) -> None:
-    if dropout != 0:
-        raise NotImplementedError(f"dropout={dropout} is not supported yet")
-    for name, value in zip(_LATER, later, strict=True):
-        if value is not None:
-            raise NotImplementedError(f"{name} is not supported yet")
 
 
 def _normalise(
@@ -157,10 +170,10 @@ def _bound(side: Any) -> int | None:
     return side if side < 2 * MAX_ROWS else None
 
 
-def _indices(seqs: Sequences | None, kv_seqs: Sequences | None, mask: KeySpans | None) -> Indices:
-    if mask is not None and not isinstance(mask, KeySpans):
-        raise NotImplementedError(f"mask is a {type(mask).__name__}; only ww.KeySpans is supported yet")
-    spans = (None, None, None) if mask is None else (mask.first, mask.end, mask.valid)
+def _indices(seqs: Sequences | None, kv_seqs: Sequences | None, mask: Any) -> Indices:
+    if seqs is None and kv_seqs is None and not isinstance(mask, KeySpans):
+        return NO_INDICES
+    spans = (mask.first, mask.end, mask.valid) if isinstance(mask, KeySpans) else (None, None, None)
     queries = _tensors_of("seqs", seqs)
     return Indices(*queries, *(queries if kv_seqs is None else _tensors_of("kv_seqs", kv_seqs)), *spans)
 

@@ -10,24 +10,35 @@ from warpwave.attn.problem import Indices
 
 
 def mapped(
-    op: Callable[..., Any], size: int, in_dims: Sequence[int | None], args: Sequence[Any], inputs: str, outputs: str
-) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    op: Callable[..., Any],
+    size: int,
+    in_dims: Sequence[Any],
+    args: Sequence[Any],
+    inputs: str,
+    outputs: str,
+    one_by_one: bool,
+) -> tuple[list[Tensor], list[int]]:
     """Run `op` on `size` problems; returns its results and the mapped axis of each.
 
     `inputs` and `outputs` have a letter a tensor: "x" for one in the call's layout, "r" for one shaped like the LSE.
-    The inputs are followed by the `Indices` and then the layout.
+    The inputs are followed by the `Indices`, the extras and the layout. Problems go `one_by_one` if anything depends
+    on the number of a head, and also if they differ in their `Indices`.
     """
     count = len(inputs)
     if size == 0:
         raise ValueError("vmap cannot map attention over an axis of size 0")
-    if any(dim is not None for dim in in_dims[count:]):  # Heads cannot differ in their sequences or masks.
-        picked = (
-            [x if dim is None else x.select(dim, i) for x, dim in zip(args, in_dims, strict=True)] for i in range(size)
-        )
-        results = zip(*(op(*one) for one in picked), strict=True)
-        return tuple(map(torch.stack, results)), (0,) * len(outputs)
+    extras, extra_dims = args[count + len(Indices._fields)], in_dims[count + len(Indices._fields)]
+    if one_by_one or any(dim is not None for dim in in_dims[count : count + len(Indices._fields)]):
+        results = []
+        for i in range(size):
+            one = [x.select(dim, i) if isinstance(dim, int) else x for x, dim in zip(args, in_dims, strict=True)]
+            one[count + len(Indices._fields)] = [
+                x if dim is None else x.select(dim, i) for x, dim in zip(extras, extra_dims, strict=True)
+            ]
+            results.append(op(*one))
+        return [torch.stack(x) for x in zip(*results, strict=True)], [0] * len(results[0])
 
-    layout = args[count + len(Indices._fields)]
+    layout = args[count + len(Indices._fields) + 1]
     head_axis = {"x": layout.find("h"), "r": 0 if layout == "thd" else 1}
 
     def fold(x: Tensor, dim: int | None, axis: int) -> Tensor:
@@ -37,5 +48,5 @@ def mapped(
     folded = (
         x if x is None else fold(x, dim, head_axis[kind]) for x, dim, kind in zip(args, in_dims, inputs, strict=False)
     )
-    axes = tuple(head_axis[kind] for kind in outputs)
-    return tuple(x.unflatten(axis, (size, -1)) for x, axis in zip(op(*folded, *args[count:]), axes, strict=True)), axes
+    axes = [head_axis[kind] for kind in outputs]
+    return [x.unflatten(axis, (size, -1)) for x, axis in zip(op(*folded, *args[count:]), axes, strict=True)], axes

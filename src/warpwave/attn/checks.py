@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from warpwave.attn.mods.limits import limits_of
 from warpwave.attn.problem import Indices, Problem
 
 MaxLengths = tuple[int | None, int | None]
@@ -18,7 +19,7 @@ def wanted(device: torch.device) -> bool:
 
 
 def check_values(problem: Problem, indices: Indices, max_lengths: MaxLengths, device: torch.device) -> None:
-    """Raise ValueError unless every sequence lies inside its tensor, clear of the others, and within the mask."""
+    """Raise ValueError unless every sequence lies inside its tensor, masks and tables, and clear of the others."""
     if not wanted(device):
         return
     sides = (
@@ -44,6 +45,9 @@ def check_values(problem: Problem, indices: Indices, max_lengths: MaxLengths, de
             raise ValueError(f"{owner}.max_length is {max_length}, but sequence {i} has length {int(lengths[i])}")
         if mask is not None and (i := _first(lengths > mask.shape[1])) is not None:
             raise ValueError(f"{mask_name} is {mask.shape[1]} wide, but sequence {i} has length {int(lengths[i])}")
+        for limit in () if problem.empty else limits_of(problem.program, problem.variant, problem.extras):
+            if limit.argument == ("q_idx" if tensor == "q" else "kv_idx") and int(lengths.max()) > limit.size:
+                raise limit.exceeded(int(lengths.max()))
         if problem.packed:
             _check_disjoint(owner, starts, lengths)
 

@@ -2,14 +2,16 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from warpwave.attn.plan import make_plan
-from warpwave.attn.problem import NO_INDICES, Array, Indices, Options, Problem, validate
+from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem, validate
 from warpwave.attn.reference import Reference
+from warpwave.attn.variant import Array
 from warpwave.runtime import backends, queues
 
 _Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
@@ -18,7 +20,9 @@ _Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 class Backend(Protocol):
     """Runs one problem. Results are new contiguous tensors."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, indices: Indices, with_lse: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Indices, extras: Sequence[Tensor], with_lse: bool
+    ) -> tuple[Tensor, Tensor]:
         """The second result means nothing unless `with_lse`."""
 
     def backward(
@@ -31,7 +35,9 @@ class Backend(Protocol):
         dout: Tensor,
         dlse: Tensor | None,
         indices: Indices,
-    ) -> tuple[Tensor, Tensor, Tensor]: ...
+        extras: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
+        """dq, dk, dv, and the gradient of each of `Variant.gradients`."""
 
 
 class Call(NamedTuple):
@@ -39,21 +45,42 @@ class Call(NamedTuple):
     backend: Backend
 
 
-def prepare(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> Call:
+def prepare(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, extras: Sequence[Tensor] = ()) -> Call:
     """The call for tensors like these. This is on every call's path, so it only builds a flat cache key."""
     signatures = None if indices is NO_INDICES else tuple([x if x is None else _signature(x) for x in indices])
-    return _prepare(
-        options, signatures, backends.setting(),
+    call = _prepare(
+        options, signatures, tuple(map(_signature, extras)) if extras else (), backends.setting(),
         q.shape, q.stride(), q.dtype, q.device,
         k.shape, k.stride(), k.dtype, k.device,
         v.shape, v.stride(), v.dtype, v.device,
     )  # fmt: skip
+    if options.deterministic and options.variant.gradients and not isinstance(call.backend, Reference):
+        _refuse_unordered_sums(call.problem)
+    return call
 
 
-def describe(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options) -> Problem:
+def describe(
+    q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, extras: Sequence[Tensor] = ()
+) -> Problem:
     """Validate without planning. Serves fake tensors with symbolic shapes too."""
-    signatures = tuple(x if x is None else _signature(x) for x in indices)
-    return _problem(_signature(q), _signature(k), _signature(v), signatures, options)
+    arrays = Indices(*(x if x is None else array(x) for x in indices))
+    return validate(array(q), array(k), array(v), arrays, options, tuple(map(array, extras)))
+
+
+def array(x: Tensor) -> Array:
+    return _array(_signature(x))
+
+
+def _refuse_unordered_sums(problem: Problem) -> None:
+    for slot in problem.summed_gradients():
+        message = (
+            f"the gradient of {problem.variant.spoken(slot)}, of shape {tuple(problem.extras[slot].shape)}, is summed "
+            "by atomics and so is not deterministic; detach it, index a full (B, H, Lq, Lk) tensor, "
+            "or use backend='reference'"
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise NotImplementedError(message)
+        _warn_once(message)
 
 
 def _signature(x: Tensor) -> _Signature:
@@ -65,15 +92,14 @@ def _array(signature: _Signature) -> Array:
     return Array(tuple(shape), strides, str(dtype).removeprefix("torch."), str(device))
 
 
-def _problem(q: _Signature, k: _Signature, v: _Signature, indices: tuple[Any, ...] | None, options: Options) -> Problem:
-    arrays = Indices(*(None if x is None else _array(x) for x in indices or ()))
-    return validate(_array(q), _array(k), _array(v), arrays, options)
-
-
 @queues.cached
-def _prepare(options: Options, indices: tuple[Any, ...] | None, setting: object, *qkv: Any) -> Call:
+def _prepare(
+    options: Options, indices: tuple[Any, ...] | None, extras: tuple[_Signature, ...], setting: object, *qkv: Any
+) -> Call:
     q, k, v = qkv[:4], qkv[4:8], qkv[8:]
-    problem, device, best = _problem(q, k, v, indices, options), q[3], backends.best_allowed()
+    arrays = Indices(*(None if x is None else _array(x) for x in indices or ()))
+    problem = validate(_array(q), _array(k), _array(v), arrays, options, tuple(map(_array, extras)))
+    device, best = q[3], backends.best_allowed()
     plan = make_plan(problem, queues.queue_of(device).target, best)
     on_a_gpu = plan.target.arch not in ("cpu", "meta")
     if plan.backend == "reference" and on_a_gpu and "reference" not in (options.backend, best):

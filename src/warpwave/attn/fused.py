@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from warpwave.attn import operands
+from warpwave.attn.mods.band import as_window
 from warpwave.attn.plan import Plan
+from warpwave.attn.portable import launches as portable
 from warpwave.attn.problem import Axes, Indices, Problem
-from warpwave.attn.tiles.sequence import TABLE_WIDTH
-from warpwave.attn.tiles.table import table_launch
+from warpwave.attn.reference import sink_gradient
+from warpwave.attn.scheduling import scheduler
 from warpwave.runtime import queues
 
 _Gradients = tuple[Tensor, Tensor, Tensor]
-_NO_SCHEDULE = (None,) * 4
 
 
 class _Input:
@@ -46,6 +47,7 @@ class Fused:
     """One problem, on one device, with one set of input strides."""
 
     def __init__(self, problem: Problem, plan: Plan, device: torch.device, strides: Sequence[Sequence[int]]) -> None:
+        problem = as_window(problem)
         self.problem, self.plan, self.device, self.queue = problem, plan, device, queues.queue_of(device)
         self.launches = importlib.import_module(f"warpwave.attn.{plan.backend}.launches")
         shapes = (problem.q, problem.k, problem.v)
@@ -54,19 +56,21 @@ class Fused:
         self._new_out = self.allocator(problem.out)
         self._new_lse = queues.allocator(device, problem.lse_shape, torch.float32)
         self._null = torch.empty(0, dtype=torch.float32, device=device)
-        self._schedule = self.scheduler(plan.tiles["forward"].block_q, (problem.out,), of_keys=False)
+        self._schedule = scheduler(problem, device, plan.tiles["forward"], (problem.out,), of_keys=False)
         self._forward = self.queue.bind(self.launches.forward(problem, plan, tuple(x.strides for x in self.inputs)))
         self._backwards: dict[tuple[Any, ...], _Backward] = {}
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, indices: Indices, with_lse: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Indices, extras: Sequence[Tensor], with_lse: bool
+    ) -> tuple[Tensor, Tensor]:
         stream = self.queue.stream()
         if stream is None:
             with torch.cuda.device(self.device):
-                return self.forward(q, k, v, indices, with_lse)
+                return self.forward(q, k, v, indices, extras, with_lse)
         if self._copies or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
             q, k, v = map(_Input.readable, self.inputs, (q, k, v))
         out, lse = self._new_out(), self._new_lse() if with_lse else self._null
-        self._forward(stream, q, k, v, out, lse, *self._schedule(stream, indices, out, None, lse))
+        self._forward(stream, q, k, v, out, lse, *self._schedule(stream, indices, extras, None, out, None, lse))
         return out, lse
 
     def backward(
@@ -79,93 +83,109 @@ class Fused:
         dout: Tensor,
         dlse: Tensor | None,
         indices: Indices,
-    ) -> _Gradients:
+        extras: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
         stream = self.queue.stream()
         if stream is None:
             with torch.cuda.device(self.device):
-                return self.backward(q, k, v, out, lse, dout, dlse, indices)
+                return self.backward(q, k, v, out, lse, dout, dlse, indices, extras)
         key = (dout.stride(), dlse is None)
         backward = self._backwards.get(key)
         if backward is None:
-            kind = _HopperBackward if self.plan.backend == "hopper" else _PortableBackward
+            kind = _DqFirst if "dq" in self.plan.tiles else _AllAtOnce
             backward = self._backwards[key] = kind(self, dout.stride())
-        return backward.run(stream, (q, k, v, dout, out.contiguous()), lse, dlse, indices)
+        return backward.run(stream, (q, k, v, dout, out.contiguous()), lse, dlse, indices, extras)
 
     def allocator(self, shape: Axes, dtype: str | None = None) -> Callable[[], Tensor]:
         return queues.allocator(self.device, self.problem.laid_out(shape), getattr(torch, dtype or self.problem.dtype))
 
-    def scheduler(self, block: int, results: tuple[Axes, ...], *, of_keys: bool) -> Callable[..., tuple[Any, ...]]:
-        """A function that lists the tiles, clears the padding of `results`, and returns a kernel's last buffers."""
-        if not operands.has_table(self.problem):
-            return lambda stream, indices, result, second, lse: _NO_SCHEDULE
-        launch = table_launch(self.problem, block, results, of_keys=of_keys)
-        run = self.queue.bind(launch)
-        new_table = queues.allocator(self.device, (launch.grid, TABLE_WIDTH.value), torch.int32)
-
-        def schedule(stream: int, indices: Indices, *to_clear: Tensor | None) -> tuple[Any, ...]:
-            table, spans = new_table(), indices[6:]
-            run(stream, table, *[x if x is None else x.contiguous() for x in indices[:6]], *spans, *to_clear)
-            return table, *spans
-
-        return schedule
-
 
 class _Backward(abc.ABC):
-    """What both backends do around their kernels."""
+    """What both ways of the backward do around their kernels."""
 
-    def __init__(self, fused: Fused, dout_strides: Sequence[int], key_pass: str) -> None:
-        problem, block = fused.problem, fused.plan.tiles[key_pass].block_kv
+    def __init__(self, fused: Fused, dout_strides: Sequence[int]) -> None:
+        problem, tiles = fused.problem, fused.plan.tiles["dkdv" if fused.plan.backend == "portable" else "backward"]
         out_strides = (dout_strides, operands.contiguous(problem, problem.out))
         self._inputs = (*fused.inputs, *(_Input(problem, problem.out, given) for given in out_strides))
         self.strides = tuple(x.strides for x in self._inputs[:4])
-        self.splits = operands.group_splits(problem, fused.plan.target, block)
+        self.splits = operands.group_splits(problem, fused.plan.target, tiles.block_kv)
         partial = operands.split_heads(problem, self.splits)
-        self.schedule_keys = fused.scheduler(block, partial, of_keys=True)
+        self.schedule_keys = scheduler(problem, fused.device, tiles, partial, of_keys=True)
         self._new_dq, self._new_dk, self._new_dv = map(fused.allocator, (problem.q, *partial))
         self._new_statistics = queues.allocator(fused.device, (*problem.lse_shape, 2), torch.float32)
         self._head_axis = problem.options.layout.index("h")
+        self._wanted, self._sinks = problem.variant.gradients, problem.variant.slot("sinks")
+        self._summed = problem.summed_gradients()
 
     def run(
-        self, stream: int, inputs: Sequence[Tensor], lse: Tensor, dlse: Tensor | None, indices: Indices
-    ) -> _Gradients:
+        self,
+        stream: int,
+        inputs: Sequence[Tensor],
+        lse: Tensor,
+        dlse: Tensor | None,
+        indices: Indices,
+        extras: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
         dq, dk, dv = grads = self._new_dq(), self._new_dk(), self._new_dv()
         rows = (lse.contiguous(), None if dlse is None else dlse.contiguous(), self._new_statistics())
-        self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, indices)
-        return grads if self.splits == 1 else (dq, self._sum_of_splits(dk), self._sum_of_splits(dv))
+        sums = tuple([self._zeros(slot, x) for slot, x in enumerate(extras)]) if self._wanted else None
+        self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, (indices, extras, sums))
+        if self.splits > 1:
+            dk, dv = self._sum_of_splits(dk), self._sum_of_splits(dv)
+        if sums is None:
+            return dq, dk, dv
+        found = {slot: sums[slot] for slot in self._wanted}
+        if self._sinks in found:
+            found[self._sinks] = sink_gradient(extras[self._sinks], lse, rows[2][..., 1])
+        return dq, dk, dv, *(total.to(extras[slot].dtype) for slot, total in found.items())
+
+    def _zeros(self, slot: int, x: Tensor) -> Any:
+        if slot not in self._wanted or slot == self._sinks:
+            return None
+        return x.new_zeros(x.shape, dtype=torch.float32 if slot in self._summed else x.dtype)
 
     def _sum_of_splits(self, x: Tensor) -> Tensor:
         return x.unflatten(self._head_axis, (-1, self.splits)).sum(self._head_axis + 1, dtype=x.dtype)
 
     @abc.abstractmethod
     def launch(
-        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices
+        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, given: tuple[Any, ...]
     ) -> None:
-        """`inputs` is q, k, v, dout and out; `rows` is the LSE, its gradient, and room for the statistics."""
+        """`inputs` is q, k, v, dout and out; `rows` is the LSE, its gradient, and room for the statistics.
+
+        `given` is the indices, the extras and their gradients, for a scheduler.
+        """
 
 
-class _PortableBackward(_Backward):
+class _DqFirst(_Backward):
+    """The portable kernel for dq, then either backend's for dk and dv. Every sum has a fixed order."""
+
     def __init__(self, fused: Fused, dout_strides: Sequence[int]) -> None:
-        super().__init__(fused, dout_strides, "dkdv")
+        super().__init__(fused, dout_strides)
         problem, plan, bind = fused.problem, fused.plan, fused.queue.bind
-        self._schedule_queries = fused.scheduler(plan.tiles["dq"].block_q, (problem.q,), of_keys=False)
-        self._dq = bind(fused.launches.dq(problem, plan, self.strides))
+        self._schedule_queries = scheduler(problem, fused.device, plan.tiles["dq"], (problem.q,), of_keys=False)
+        self._dq = bind(portable.dq(problem, plan, self.strides))
         dkdv = fused.launches.dkdv(problem, plan, self.strides, self.splits)
-        self._dkdv, self._dv_apart = bind(dkdv), bind(dkdv) if plan.tiles["dkdv"].apart else None
+        apart = plan.backend == "portable" and plan.tiles["dkdv"].apart
+        self._dkdv, self._dv_apart = bind(dkdv), bind(dkdv) if apart else None
+        self._no_dq_sum = (None,) if plan.backend == "hopper" else ()
 
     def launch(
-        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices
+        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, given: tuple[Any, ...]
     ) -> None:
         dq, dk, dv = grads
-        self._dq(stream, *inputs, dq, *rows, *self._schedule_queries(stream, indices, dq, None, None))
-        rest = (rows[2], *self.schedule_keys(stream, indices, dk, dv, None))
+        self._dq(stream, *inputs, dq, *rows, *self._schedule_queries(stream, *given, dq, None, None))
+        rest = (*self._no_dq_sum, rows[2], *self.schedule_keys(stream, *given[:2], None, dk, dv, None))
         if self._dv_apart is not None:
             self._dv_apart(stream, *inputs[:4], None, dv, *rest)
         self._dkdv(stream, *inputs[:4], dk, dv if self._dv_apart is None else None, *rest)
 
 
-class _HopperBackward(_Backward):
+class _AllAtOnce(_Backward):
+    """The hopper kernel for all three gradients, between its bookends."""
+
     def __init__(self, fused: Fused, dout_strides: Sequence[int]) -> None:
-        super().__init__(fused, dout_strides, "backward")
+        super().__init__(fused, dout_strides)
         problem, plan, bind = fused.problem, fused.plan, fused.queue.bind
         self._new_dq_sum = fused.allocator(problem.q, "float32")
         self._begin = bind(fused.launches.begin_backward(problem, plan, self.strides[3]))
@@ -173,10 +193,10 @@ class _HopperBackward(_Backward):
         self._finish = bind(fused.launches.finish_backward(problem, plan))
 
     def launch(
-        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, indices: Indices
+        self, stream: int, inputs: list[Tensor], rows: tuple[Any, ...], grads: _Gradients, given: tuple[Any, ...]
     ) -> None:
         (q, k, v, dout, out), (dq, dk, dv), dq_sum = inputs, grads, self._new_dq_sum()
-        schedule = self.schedule_keys(stream, indices, dk, dv, None)
+        schedule = self.schedule_keys(stream, *given[:2], None, dk, dv, None)
         self._begin(stream, out, dout, dq_sum, *rows)
         self._backward(stream, q, k, v, dout, dk, dv, dq_sum, rows[2], *schedule)
         self._finish(stream, dq_sum, dq)

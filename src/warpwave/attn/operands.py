@@ -3,12 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warpwave.attn.problem import Axes, Problem, axes
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime.launch import contiguous_strides
 from warpwave.runtime.target import Target
+
+CELL = 64
+"""A block mask knows of each square of this many queries and keys whether any score is `SEEN`, and any `HIDDEN`."""
+SEEN, HIDDEN = 1, 2
 
 
 def cdiv(a: int, b: int) -> int:
@@ -35,6 +39,14 @@ class Spec:
     right: bool
     unit: int  # Strides count in this many elements, which tells the compiler how loads are aligned.
     wide: bool  # whether offsets inside a tile need 64 bits
+    score: Any = None  # emitted functions: see `mods.emit`
+    mask: Any = None
+    scatter: Any = None
+    sloped: bool = False  # whether the score function has a derivative other than 1
+    scaled: bool = False  # whether it scales the scores itself
+    unbounded: bool = False  # whether it may then return something like -1e9 to stand for a mask
+    dropout: bool = False
+    sinks: bool = False
 
 
 class Divisor(NamedTuple):
@@ -60,7 +72,7 @@ class Sizes(NamedTuple):
     bottom_right: int
     shift: int  # of the diagonal, from the position offsets
     scale: float
-    scale_log2: float
+    scale_log2: float  # from the scores that the softmax is given
 
 
 class Strides(NamedTuple):
@@ -77,6 +89,14 @@ class SpanStrides(NamedTuple):
     sequence: int
     position: int
     width: int
+
+
+class Listing(NamedTuple):
+    """The shape of the lists of blocks: one for each slot of the table and, if the mask reads it, each head."""
+
+    slots: int
+    head: int  # lists from one head to the next
+    entries: int
 
 
 class Order(NamedTuple):
@@ -100,7 +120,12 @@ class Pass(NamedTuple):
 
 def has_table(problem: Problem) -> bool:
     """Whether the tiles depend on values that only the device knows."""
-    return any(x is not None for x in problem.indices)
+    return any(x is not None for x in problem.indices) or problem.program.mask is not None
+
+
+def has_extras(problem: Problem) -> bool:
+    program, variant = problem.program, problem.variant
+    return not (program.score is program.mask is variant.slot("sinks") is None and variant.dropout == 0)
 
 
 def stride_unit(problem: Problem) -> int:
@@ -132,7 +157,8 @@ def sizes_of(problem: Problem) -> Sizes:
     q, k, options = problem.q, problem.k, problem.options
     group, shift = Divisor.of(q.head // k.head), options.q_offset - options.kv_offset
     window = (options.left or 0, options.right or 0, int(options.bottom_right), shift)
-    return Sizes(q.row, k.row, q.head, group, *window, problem.scale, problem.scale * math.log2(math.e))
+    left_to_scale = 1.0 if problem.program.scales_scores() else problem.scale
+    return Sizes(q.row, k.row, q.head, group, *window, problem.scale, left_to_scale * math.log2(math.e))
 
 
 def span_strides(problem: Problem) -> tuple[SpanStrides, ...]:
@@ -153,6 +179,14 @@ def spec_of(problem: Problem, tiles: Tiles, strides: Sequence[Strides]) -> Spec:
 def table_slots(problem: Problem, shape: Axes, block: int) -> int:
     """An upper bound on the tiles of all sequences, which depends on no length."""
     return shape.row // block + problem.sequences if problem.packed else shape.batch * cdiv(shape.row, block)
+
+
+def listing_of(problem: Problem, block_q: int, block_kv: int, of_keys: bool) -> Listing:
+    assert problem.program.mask is not None
+    sides = ((problem.q, block_q), (problem.k, block_kv))
+    own, (other, block) = sides[::-1] if of_keys else sides
+    slots, by_head = table_slots(problem, *own), "h" in problem.program.graph.reads(problem.program.mask)
+    return Listing(slots, slots * by_head, cdiv(other.row, block) + 1)
 
 
 def group_splits(problem: Problem, target: Target, block_kv: int) -> int:

@@ -44,7 +44,12 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
     if backend == "reference":
         return Plan(backend, target, {}, "", declined)
     table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
-    return Plan(backend, target, table.tiles(max(problem.q.dim, problem.v.dim)), table.source, declined)
+    dim = max(problem.q.dim, problem.v.dim)
+    tiles = table.tiles(dim)
+    if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
+        # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
+        tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
+    return Plan(backend, target, tiles, table.source, declined)
 
 
 def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:
@@ -79,6 +84,4 @@ def _beyond_hopper(problem: Problem, target: Target) -> str | None:
     for dim in (problem.q.dim, problem.v.dim):
         if dim % 8 or dim > max(tuning.HOPPER.by_dim):
             return f"it takes head dims that are multiples of 8 up to {max(tuning.HOPPER.by_dim)}, not {dim}"
-    if problem.options.deterministic:
-        return "its backward adds to dq in no fixed order, and deterministic results were asked for"
     return None

@@ -5,24 +5,20 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from warpwave.attn.mods.limits import validate_limits
+from warpwave.attn.mods.program import Program, compose
+from warpwave.attn.variant import PLAIN, Array, Extent, Variant, validate_extras
+
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 DTYPES = ("float16", "bfloat16", "float32")
-MAX_DIM = 256
+MAX_DIM = 512
 MAX_ROWS = 2**28
 """Keeps every sum of a position, a diagonal and a window inside 32 bits."""
 
 _AXIS_NAMES = {"b": "batch", "s": "length", "h": "heads", "d": "dim", "t": "tokens"}
 _INDEX_DTYPES = ("int32", "int64")
+_NO_PROGRAM = compose(PLAIN, ())
 _FLAG_DTYPES = ("bool", "uint8", "int8", "int16", *_INDEX_DTYPES)
-
-
-class Array(NamedTuple):
-    """A tensor without its values."""
-
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: str
-    device: str
 
 
 class Options(NamedTuple):
@@ -37,6 +33,7 @@ class Options(NamedTuple):
     backend: str | None = None
     q_offset: int = 0  # Positions of the first query and key, when each is a piece of a longer sequence.
     kv_offset: int = 0
+    variant: Variant = PLAIN
 
 
 class Indices(NamedTuple):
@@ -86,6 +83,22 @@ class Problem:
     sequences: int
     indices: Indices
     options: Options
+    extras: tuple[Array, ...]
+    program: Program
+
+    @property
+    def variant(self) -> Variant:
+        return self.options.variant
+
+    @property
+    def extent(self) -> Extent:
+        ragged = (any(x is not None for x in self.indices[i : i + 2]) for i in (0, 3))
+        lengths = (None if unknown else x.row for x, unknown in zip((self.q, self.k), ragged, strict=True))
+        return Extent(self.sequences, self.q.head, *lengths)
+
+    @property
+    def largest_extent(self) -> Extent:
+        return Extent(self.sequences, self.q.head, self.q.row, self.k.row)
 
     @property
     def packed(self) -> bool:
@@ -108,12 +121,24 @@ class Problem:
         """Whether there is no score to compute."""
         return 0 in (*self.q, *self.k, self.sequences)
 
+    def summed_gradients(self) -> list[int]:
+        """The slots whose gradient has elements that several scores add to."""
+        graph, summed = self.program.graph, []
+        for slot in sorted({graph[load].value for load in self.program.partials}):
+            load, *others = (graph[load] for load in self.program.partials if graph[load].value == slot)
+            apart = {graph[i].op for i, size in zip(load.args, self.extras[slot].shape, strict=True) if size != 1}
+            if others or any(size != 1 and name not in apart for name, size in self.largest_extent._asdict().items()):
+                summed.append(slot)
+        return summed
+
     def laid_out(self, shape: Axes) -> tuple[int, ...]:
         """`shape` in the caller's order of axes."""
         return shape[1:] if self.packed else tuple(shape["bshd".index(axis)] for axis in self.options.layout)
 
 
-def validate(q: Array, k: Array, v: Array, indices: Indices, options: Options) -> Problem:
+def validate(
+    q: Array, k: Array, v: Array, indices: Indices, options: Options, extras: tuple[Array, ...] = ()
+) -> Problem:
     """Raise ValueError, naming the argument, unless these make a call."""
     layout = options.layout
     for name, x in (("q", q), ("k", k), ("v", v)):
@@ -134,8 +159,13 @@ def validate(q: Array, k: Array, v: Array, indices: Indices, options: Options) -
         if shape.dim > MAX_DIM:
             raise NotImplementedError(f"{name} has head dim {shape.dim}; the limit is {MAX_DIM}")
     sequences = _count_sequences(indices, q_axes.batch, layout)
-    problem = Problem(q_axes, k_axes, v_axes, q.dtype, sequences, indices, options)
+    problem = Problem(q_axes, k_axes, v_axes, q.dtype, sequences, indices, options, extras, _NO_PROGRAM)
     _validate_spans(problem)
+    if options.variant != PLAIN:
+        validate_extras(options.variant, extras, problem.extent, q.device)
+        problem = dataclasses.replace(problem, program=compose(options.variant, extras))
+        if not problem.empty:
+            validate_limits(problem.program, options.variant, extras, problem.extent)
     return problem
 
 

@@ -46,6 +46,7 @@ _SM90 = Table(
         64: (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
         128: (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(32, 64, 4, 3)),
         256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(32, 128, 8, 3, apart=True)),
+        512: (Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2, apart=True)),
     },
 )
 _NVIDIA = Table(
@@ -55,6 +56,7 @@ _NVIDIA = Table(
         64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3)),
         128: (Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)),
         256: (Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1), Tiles(32, 32, 8, 1)),
+        512: (Tiles(32, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1, apart=True)),
     },
 )
 _CDNA = Table(
@@ -64,6 +66,7 @@ _CDNA = Table(
         64: (Tiles(128, 64, 4, 1, 2), Tiles(128, 32, 4, 1, 2), Tiles(32, 128, 4, 1, 1)),
         128: (Tiles(128, 64, 4, 1, 2), Tiles(128, 32, 4, 1, 1), Tiles(16, 64, 4, 1, 2)),
         256: (Tiles(64, 16, 4, 1, 2), Tiles(64, 16, 4, 1, 1), Tiles(16, 64, 4, 1, 1)),
+        512: (Tiles(32, 16, 4, 1, 1), Tiles(16, 16, 4, 1, 1), Tiles(16, 16, 4, 1, 1, apart=True)),
     },
 )
 _RDNA = Table(
@@ -73,6 +76,7 @@ _RDNA = Table(
         64: (Tiles(128, 32, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1)),
         128: (Tiles(128, 16, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1, apart=True)),
         256: (Tiles(64, 16, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1, apart=True)),
+        512: (Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1, apart=True)),
     },
 )
 _FLOAT32 = Table(
@@ -82,6 +86,7 @@ _FLOAT32 = Table(
         64: (Tiles(64, 32, 4, 1), Tiles(32, 32, 4, 1), Tiles(32, 32, 4, 1)),
         128: (Tiles(32, 32, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1)),
         256: (Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1)),
+        512: (Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1, apart=True)),
     },
 )
 _INTERPRETER = Table(
@@ -89,7 +94,7 @@ _INTERPRETER = Table(
     _PORTABLE_PASSES,
     {
         128: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1)),
-        256: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1, apart=True)),
+        512: (Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1, apart=True)),
     },
 )
 

@@ -28,8 +28,9 @@ class Box(NamedTuple):
 class Launch:
     """`kernel(*buffers, *operands, spec)` on `grid` programs.
 
-    Buffers are given at each call: anything with `data_ptr()` and `dtype`, or None. The first `len(boxes)` of them
-    reach the kernel as TMA descriptors. Operands are numbers and tuples of them; `spec` is the only constexpr.
+    Buffers are given at each call: anything with `data_ptr()` and `dtype`, None, or a tuple of those, whose members
+    may have any alignment. The first `len(boxes)` reach the kernel as TMA descriptors.
+    Operands are numbers and tuples of them; `spec` is the only constexpr.
     """
 
     kernel: Any
@@ -44,6 +45,7 @@ class Launch:
 
     def compile(self, buffers: Sequence[Any]) -> Any:
         """Compile for Triton's active driver, or find in its cache, a kernel that serves any value of the operands."""
+        buffers = [_unremarkable(x) if isinstance(x, tuple) else x for x in buffers]
         args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
         return self.kernel.warmup(*args, grid=(1,), **self.options)
 
@@ -59,8 +61,16 @@ class Launch:
         return (*described, *buffers[len(described) :])
 
 
+@dataclasses.dataclass(frozen=True)
+class _Unaligned:
+    dtype: Any
+
+    def data_ptr(self) -> int:
+        return 1
+
+
 def _unremarkable(value: Any) -> Any:
-    """Replace each integer by one of the same width that is neither 1 nor a multiple of 16.
+    """Replace each integer by one of the same width that is neither 1 nor a multiple of 16, and each buffer alike.
 
     Triton would compile again for those, and ignores `do_not_specialize` inside tuples.
     """
@@ -69,7 +79,7 @@ def _unremarkable(value: Any) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if type(value) is int:
         return 3 if value in _INT32 else 2**32 + 3
-    return value
+    return _Unaligned(value.dtype) if hasattr(value, "data_ptr") else value
 
 
 @functools.cache

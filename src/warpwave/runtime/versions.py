@@ -57,7 +57,7 @@ def direct_launcher(
         for tensor_map, buffer in zip(maps, buffers):  # noqa: B905  (a keyword makes zip three times slower)
             args += tensor_map(buffer.data_ptr())
         for buffer in buffers[count:]:
-            args.append(None if buffer is None else buffer.data_ptr())
+            args.append(buffer if buffer is None or isinstance(buffer, tuple) else buffer.data_ptr())
         args += constants
         launch(*args)
 

@@ -3,7 +3,7 @@
 One warp picks tiles and loads. Two warpgroups take 64 keys each, keep their dk and dv in registers, and leave the
 scores' gradient in shared memory. A third multiplies that by K and adds it to dq in global memory. With dq a role of
 its own the first two never wait for each other, so one's exponentials overlap the other's products.
-Scores are transposed: keys by queries.
+Without `dq_sum` there is no such role, and another kernel makes dq. Scores are transposed: keys by queries.
 """
 
 from typing import NamedTuple
@@ -13,13 +13,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, pipeline
+from warpwave.attn.hopper import copies, dropout, pipeline
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import ranges, schedule, scores, sequence, softmax
+from warpwave.attn.tiles import lists, ranges, schedule, sequence, variation
+from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
+from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
 
 DQ_COLUMNS = gl.constexpr(64)
 """dq is made in pieces this wide, which is all that its warpgroup has registers for."""
@@ -38,6 +40,18 @@ class Shared(NamedTuple):
     kv_ring: Ring  # for work, k and v
     q_ring: Ring  # for q, dout and both statistics
     ds_ring: Ring
+
+
+class Visit(NamedTuple):
+    """A warpgroup's keys against one block of queries."""
+
+    tile: Tile
+    head: gl.tensor
+    q_first: gl.tensor
+    kv_first: gl.tensor
+    streams: gl.tuple  # for dropout
+    at: Cursor
+    ds_at: Cursor
 
 
 @gluon.constexpr_function
@@ -60,14 +74,16 @@ def hopper_backward(
     first: gl.tensor,
     end: gl.tensor,
     valid: gl.tensor,
+    extras: Extras,
     planes: gl.tuple,
     span_strides: gl.tuple,
+    numbers: Numbers,
     sizes: Sizes,
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
     gl.static_assert(SPEC.block_q == GROUP_ROWS and SPEC.block_kv == 2 * GROUP_ROWS)
-    KV_SLOTS: gl.constexpr = 2 if _roomy(SPEC) else 1
+    KV_SLOTS: gl.constexpr = 2 if _roomy(SPEC) or dq_sum is None else 1
     LINE: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = Shared(
         pipeline.mailboxes(KV_SLOTS),
@@ -77,25 +93,36 @@ def hopper_backward(
         pipeline.buffers(douts.dtype, SPEC.stages, SPEC.block_q, SPEC.v_width),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.block_q], LINE),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.block_q], LINE),
-        pipeline.buffers(queries.dtype, KV_SLOTS + 1, SPEC.block_kv, SPEC.block_q),
-        pipeline.buffers(gl.float32, 2, SPEC.block_q, DQ_COLUMNS),
-        pipeline.ring(KV_SLOTS, 1, 3),
+        None if dq_sum is None else pipeline.buffers(queries.dtype, KV_SLOTS + 1, SPEC.block_kv, SPEC.block_q),
+        None if dq_sum is None else pipeline.buffers(gl.float32, 2, SPEC.block_q, DQ_COLUMNS),
+        pipeline.ring(KV_SLOTS, 1, 2 if dq_sum is None else 3),
         pipeline.ring(SPEC.stages, 1, 2),
         pipeline.ring(KV_SLOTS + 1, 2, 1),
     )
     queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
     douts, dks, dvs = Tensor(douts, planes[3]), Tensor(dks, planes[4]), Tensor(dvs, planes[5])
-    dq_sum, spans = Tensor(dq_sum, planes[6]), Spans(first, end, valid, span_strides)
-    gl.warp_specialize(
-        [
-            (_dk_dv, (dks, dvs, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
-            (_dk_dv, (dks, dvs, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
-            (_dq, (dq_sum, shared, table, sizes, order, SPEC)),
-            (_load, (queries, keys, values, douts, statistics, shared, table, sizes, order, SPEC)),
-        ],
-        [4, 4, 1],
-        [208, 64, 32],  # Registers a thread. ptxas needs 26 beside a role's accumulators, so dq cannot do with 56.
-    )
+    spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    if dq_sum is None:
+        gl.warp_specialize(
+            [
+                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
+                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+                (_load, (queries, keys, values, douts, statistics, varied, shared, table, sizes, order, SPEC)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
+                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+                (_dq, (Tensor(dq_sum, planes[6]), varied, shared, table, sizes, order, SPEC)),
+                (_load, (queries, keys, values, douts, statistics, varied, shared, table, sizes, order, SPEC)),
+            ],
+            [4, 4, 1],
+            [208, 64, 32],  # Registers a thread. ptxas needs 26 beside a role's accumulators, so dq cannot do with 56.
+        )
 
 
 @gluon.jit
@@ -105,6 +132,7 @@ def _load(
     values: Tensor,
     douts: Tensor,
     statistics: gl.tensor,
+    varied: Variation,
     shared: Shared,
     table: gl.tensor,
     sizes: Sizes,
@@ -117,7 +145,7 @@ def _load(
     while work < order.total:
         tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
         if table is None or tile.kv_len > 0:
-            blocks = ranges.query_blocks(tile, sizes, SPEC)
+            reach = ranges.query_blocks(tile, sizes, SPEC)
             source = copies.keys_of(tile, kv_head)
             pipeline.post(shared.work, shared.kv_ring, kv_at, work)
             pipeline.expect(shared.kv_ring, kv_at, KV_BYTES)
@@ -125,8 +153,9 @@ def _load(
             copies.load(values, source, tile.first, shared.v.index(kv_at.slot), shared.kv_ring, kv_at)
             kv_at = pipeline.advance(shared.kv_ring, kv_at)
             for q_head in range(head * order.share, (head + 1) * order.share):
+                blocks, rows = lists.ranks(reach, tile, q_head, varied, SPEC), copies.queries_of(tile, q_head)
                 for n in range(blocks.hi - blocks.lo):
-                    first, rows = ranges.edges_first(blocks, n) * SPEC.block_q, copies.queries_of(tile, q_head)
+                    first = lists.block(ranges.edges_first(blocks, n), tile, q_head, varied, SPEC) * SPEC.block_q
                     pipeline.acquire(shared.q_ring, at)
                     _load_statistics(statistics, tile, q_head, first, shared, at, sizes)
                     pipeline.expect(shared.q_ring, at, Q_BYTES)
@@ -159,6 +188,7 @@ def _dk_dv(
     dks: Tensor,
     dvs: Tensor,
     spans: Spans,
+    varied: Variation,
     shared: Shared,
     table: gl.tensor,
     sizes: Sizes,
@@ -166,39 +196,36 @@ def _dk_dv(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
     kv_at, at, ds_at = pipeline.start(), pipeline.start(), pipeline.start()
     work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     while work < order.total:
         tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
-        blocks = ranges.query_blocks(tile, sizes, SPEC)
+        reach = ranges.query_blocks(tile, sizes, SPEC)
         first = tile.first + GROUP * GROUP_ROWS
         if _roomy(SPEC):
             k, v = _own_keys(shared, kv_at.slot, GROUP)
             k, v = k.load(pipeline.left_operand(SPEC.block_q)), v.load(pipeline.left_operand(SPEC.block_q))
         dk = gl.zeros([GROUP_ROWS, SPEC.qk_width], gl.float32, pipeline.accumulator(SPEC.qk_width))
         dv = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
-        for _member in range(order.share):
+        for q_head in range(head * order.share, (head + 1) * order.share):
+            blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
+            streams = streams_of(tile, q_head, varied) if SPEC.dropout else None
             for EDGE in gl.static_range(1, -1, -1):
                 for n in range(ranges.count(blocks, EDGE)):
-                    mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
-                    if EDGE:  # The mask is the product's addend, so it is made while the scores' registers are free.
-                        kv_idx = first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))[:, None]
-                        q_idx = gl.arange(0, SPEC.block_q, gl.SliceLayout(0, SCORES))[None, :]
-                        q_idx += ranges.nth(blocks, n, EDGE) * SPEC.block_q
-                        kv_first, kv_end = scores.bounds(q_idx, tile, spans, sizes, SPEC)
-                        seen = scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC)
-                        mask = gl.where(seen, mask, float("-inf"))
+                    q_first = lists.block(ranges.nth(blocks, n, EDGE), tile, q_head, varied, SPEC) * SPEC.block_q
                     if not _roomy(SPEC):
                         k, v = _own_keys(shared, _unhoisted(kv_at.slot, at), GROUP)
-                    dk, dv = _visit(dk, dv, k, v, mask, shared, at, ds_at, sizes, SPEC, GROUP, EDGE == 1)
+                    visit = Visit(tile, q_head, q_first, first, streams, at, ds_at)
+                    dk, dv = _visit(dk, dv, k, v, visit, spans, varied, shared, sizes, SPEC, GROUP, EDGE == 1)
                     at, ds_at = pipeline.advance(shared.q_ring, at), pipeline.advance(shared.ds_ring, ds_at)
         pipeline.release(shared.kv_ring, kv_at)
 
         second = pipeline.advance(shared.q_ring, at)
         own, other = (at, second) if GROUP == 0 else (second, at)
         pipeline.wait(shared.q_ring, own)
-        copies.store(dvs, copies.keys_of(tile, head), first, shared.dout.index(own.slot), dv)
+        copies.store(
+            dvs, copies.keys_of(tile, head), first, shared.dout.index(own.slot), variation.rescaled(dv, varied, SPEC)
+        )
         copies.store(dks, copies.keys_of(tile, head), first, shared.q.index(own.slot), dk * sizes.scale)
         pipeline.skip(shared.q_ring, other)
         tma.store_wait(0)
@@ -228,49 +255,90 @@ def _visit(
     dv: gl.tensor,
     k: gl.tensor,
     v: gl.tensor,
-    mask: gl.tensor,
+    visit: Visit,
+    spans: Spans,
+    varied: Variation,
     shared: Shared,
-    at: Cursor,
-    ds_at: Cursor,
     sizes: Sizes,
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
     EDGE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Add one block of queries to dk and dv, and hand the scores' gradient on."""
-    QUERY: gl.constexpr = gl.SliceLayout(0, mask.type.layout)
+    SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
+    QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
+    at, ds_at = visit.at, visit.ds_at
+    kv_idx = visit.kv_first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))[:, None]
+    site = Site(visit.tile, visit.head, visit.q_first + gl.arange(0, SPEC.block_q, QUERY)[None, :], kv_idx)
+    mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
+    # Where no mod would undo it, the mask is the product's addend, and so is made while the scores' registers are free.
+    ADDEND: gl.constexpr = EDGE and not SPEC.scaled
+    if ADDEND:
+        mask = gl.where(variation.seen_from_keys(site, spans, varied, sizes, SPEC), mask, float("-inf"))
     q, dout = shared.q.index(at.slot), shared.dout.index(at.slot)
     pipeline.wait(shared.q_ring, at)
-    s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=EDGE, is_async=True)
+    s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=ADDEND, is_async=True)
     lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
     if _roomy(SPEC):
         dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-        p = softmax.weights(warpgroup_mma_wait(1, deps=[s_next]), lse_log2, sizes.scale_log2, q.dtype)
-        pipeline.acquire(shared.ds_ring, ds_at)
+    if SPEC.dropout:
+        words = dropout.draw(visit.q_first, visit.kv_first, visit.streams, varied.numbers.rate, SPEC.block_q, True)
+    s = warpgroup_mma_wait(1 if _roomy(SPEC) else 0, deps=[s_next])
+    p, sloped = variation.weights(s, lse_log2, site, varied, sizes, q.dtype, SPEC)
+    if EDGE and not ADDEND:
+        seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
+        p, sloped = gl.where(seen, p, 0.0), gl.where(seen, sloped, 0.0)
+    if SPEC.dropout:
+        p = gl.where(dropout.kept(words, p, True), p, 0.0)
+
+    if _roomy(SPEC):
+        _acquire_ds(shared, ds_at)
         delta = shared.delta.index(at.slot).load(QUERY)[None, :]
         dp = warpgroup_mma_wait(0, deps=[dp_next])
         p_left = gl.convert_layout(p.to(q.dtype), pipeline.left_operand(SPEC.v_width))
-        dv_next = warpgroup_mma(p_left, dout, dv, is_async=True)
+        dv = warpgroup_mma(p_left, dout, dv, is_async=True)
     else:  # Beside dk and dv there is no room for two float32 tiles, so the weights are narrowed before dp is made.
-        p = _narrow(softmax.weights(warpgroup_mma_wait(0, deps=[s_next]), lse_log2, sizes.scale_log2, q.dtype), q.dtype)
+        p, sloped = _narrow(p, q.dtype), _narrow(sloped, q.dtype)
         p_left = gl.convert_layout(p, pipeline.left_operand(SPEC.v_width))
-        dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-        dv_next = warpgroup_mma(p_left, dout, dv, is_async=True)
-        pipeline.acquire(shared.ds_ring, ds_at)
-        dp = warpgroup_mma_wait(1, deps=[dp_next])
+        if SPEC.sloped or SPEC.dropout:  # Nor for dp beside two narrow ones.
+            dv = warpgroup_mma(p_left, dout, dv, is_async=True)
+            _acquire_ds(shared, ds_at)
+            dv, p_left = warpgroup_mma_wait(0, deps=[dv, p_left])
+            dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
+            dp = warpgroup_mma_wait(0, deps=[dp_next])
+        else:
+            dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
+            dv = warpgroup_mma(p_left, dout, dv, is_async=True)
+            _acquire_ds(shared, ds_at)
+            dp = warpgroup_mma_wait(1, deps=[dp_next])
         delta = shared.delta.index(at.slot).load(QUERY)[None, :]
-    if p.dtype == gl.bfloat16:  # Widening p again would spill. In float16 the difference could overflow.
-        ds = p * _narrow(dp - delta, q.dtype)
+    if SPEC.dropout:
+        difference = gl.where(dropout.kept(words, dp, True), variation.rescaled(dp, varied, SPEC) - delta, delta * -1.0)
     else:
-        ds = softmax.score_gradient(p.to(gl.float32), dp, delta).to(q.dtype)
+        difference = dp - delta
+    if sloped.dtype == gl.bfloat16:  # Widening the weights again would spill. In float16 the difference could overflow.
+        ds = sloped * _narrow(difference, q.dtype)
+    else:
+        ds = (sloped.to(gl.float32) * difference).to(q.dtype)
+
     ds_left = gl.convert_layout(ds, pipeline.left_operand(SPEC.qk_width))
     dk_next = warpgroup_mma(ds_left, q, dk, is_async=True)
-    shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
-    fence_async_shared()
-    pipeline.publish(shared.ds_ring, ds_at)
-    dk, dv, p_left, ds_left = warpgroup_mma_wait(0, deps=[dk_next, dv_next, p_left, ds_left])
+    if shared.ds is not None:
+        shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
+        fence_async_shared()
+        pipeline.publish(shared.ds_ring, ds_at)
+    if not _roomy(SPEC) and (SPEC.sloped or SPEC.dropout):
+        dk, ds_left = warpgroup_mma_wait(0, deps=[dk_next, ds_left])
+    else:
+        dk, dv, p_left, ds_left = warpgroup_mma_wait(0, deps=[dk_next, dv, p_left, ds_left])
     pipeline.release(shared.q_ring, at)
     return dk, dv
+
+
+@gluon.jit
+def _acquire_ds(shared: Shared, at: Cursor) -> None:
+    if shared.ds is not None:
+        pipeline.acquire(shared.ds_ring, at)
 
 
 @gluon.jit
@@ -281,16 +349,20 @@ def _narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _dq(dq_sum: Tensor, shared: Shared, table: gl.tensor, sizes: Sizes, order: Order, SPEC: gl.constexpr) -> None:
+def _dq(
+    dq_sum: Tensor, varied: Variation, shared: Shared, table: gl.tensor, sizes: Sizes, order: Order, SPEC: gl.constexpr
+) -> None:
     unused = gl.zeros([GROUP_ROWS, DQ_COLUMNS], gl.float32, pipeline.accumulator(DQ_COLUMNS))
     kv_at, at, turn = pipeline.start(), pipeline.start(), gl.to_tensor(0)
     work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     while work < order.total:
         tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
-        blocks = ranges.query_blocks(tile, sizes, SPEC)
+        reach = ranges.query_blocks(tile, sizes, SPEC)
         for q_head in range(head * order.share, (head + 1) * order.share):
+            blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
             for n in range(blocks.hi - blocks.lo):
-                first, ds = ranges.edges_first(blocks, n) * SPEC.block_q, shared.ds.index(at.slot).permute((1, 0))
+                first = lists.block(ranges.edges_first(blocks, n), tile, q_head, varied, SPEC) * SPEC.block_q
+                ds = shared.ds.index(at.slot).permute((1, 0))
                 pipeline.wait(shared.ds_ring, at)
                 for COLUMN in gl.static_range(0, SPEC.qk_width, DQ_COLUMNS):
                     k = shared.k.index(_unhoisted(kv_at.slot, at)).slice(COLUMN, DQ_COLUMNS, dim=1)

@@ -6,14 +6,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, pipeline
+from warpwave.attn.hopper import copies, dropout, pipeline
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import ranges, schedule, scores, sequence, softmax
+from warpwave.attn.tiles import lists, ranges, schedule, scores, sequence, softmax, variation
+from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Reach, Tile
 from warpwave.attn.tiles.softmax import Softmax
+from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
 
 GROUPS = gl.constexpr(2)
 
@@ -29,6 +31,16 @@ class Shared(NamedTuple):
     v_ring: Ring
 
 
+class Queries(NamedTuple):
+    """A warpgroup's rows of a tile, and what they see."""
+
+    tile: Tile
+    head: gl.tensor
+    q_idx: gl.tensor
+    bounds: gl.tuple
+    blocks: Reach
+
+
 @gluon.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
 def hopper_forward(
     queries: gl.tensor,
@@ -40,8 +52,10 @@ def hopper_forward(
     first: gl.tensor,
     end: gl.tensor,
     valid: gl.tensor,
+    extras: Extras,
     planes: gl.tuple,
     span_strides: gl.tuple,
+    numbers: Numbers,
     sizes: Sizes,
     order: Order,
     SPEC: gl.constexpr,
@@ -58,12 +72,12 @@ def hopper_forward(
         pipeline.ring(SPEC.stages, 1, GROUPS),
     )
     queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
-    out, spans = Tensor(out, planes[3]), Spans(first, end, valid, span_strides)
+    out, spans, varied = Tensor(out, planes[3]), Spans(first, end, valid, span_strides), Variation(extras, numbers)
     gl.warp_specialize(
         [
-            (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(0))),
-            (_attend, (out, lse, spans, shared, table, sizes, order, SPEC, gl.constexpr(1))),
-            (_load, (queries, keys, values, shared, table, sizes, order, SPEC)),
+            (_attend, (out, lse, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
+            (_attend, (out, lse, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+            (_load, (queries, keys, values, varied, shared, table, sizes, order, SPEC)),
         ],
         [4, 1],
         [232, 40],  # Registers a thread. The first role gets what these leave, which is as much as the second.
@@ -71,10 +85,12 @@ def hopper_forward(
 
 
 @gluon.jit
-def _loaded_blocks(tile: Tile, sizes: Sizes, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """The blocks [lo, hi) loaded for a tile. One that sees nothing gets a block past the keys' end, all zeros."""
-    blocks = ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC)
-    lo = gl.where(blocks.lo < blocks.hi, blocks.lo, gl.cdiv(tile.kv_len, SPEC.block_kv))
+def _loaded_blocks(
+    tile: Tile, head: gl.tensor, varied: Variation, sizes: Sizes, SPEC: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The ranks [lo, hi) loaded for a tile. One that sees nothing gets a block past the keys' end, all zeros."""
+    blocks = lists.ranks(ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC), tile, head, varied, SPEC)
+    lo = gl.where(blocks.lo < blocks.hi, blocks.lo, gl.cdiv(tile.kv_len, SPEC.block_kv) if SPEC.mask is None else -1)
     return lo, lo + gl.maximum(blocks.hi - blocks.lo, 1)
 
 
@@ -83,6 +99,7 @@ def _load(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
+    varied: Variation,
     shared: Shared,
     table: gl.tensor,
     sizes: Sizes,
@@ -99,10 +116,10 @@ def _load(
                 q, first = shared.q.index(q_at.slot * GROUPS + group), tile.first + group * GROUP_ROWS
                 copies.load(queries, copies.queries_of(tile, head), first, q, shared.q_ring, q_at)
             q_at = pipeline.advance(shared.q_ring, q_at)
-            lo, hi = _loaded_blocks(tile, sizes, SPEC)
+            lo, hi = _loaded_blocks(tile, head, varied, sizes, SPEC)
             source = copies.keys_of(tile, kv_head)
             for n in range(hi - lo):
-                at = (hi - 1 - n) * SPEC.block_kv
+                at = lists.block(hi - 1 - n, tile, head, varied, SPEC) * SPEC.block_kv
                 pipeline.acquire(shared.k_ring, kv_at)
                 pipeline.expect(shared.k_ring, kv_at, keys.descriptor.block_type.nbytes)
                 copies.load(keys, source, at, shared.k.index(kv_at.slot), shared.k_ring, kv_at)
@@ -120,6 +137,7 @@ def _attend(
     out: Tensor,
     lse: gl.tensor,
     spans: Spans,
+    varied: Variation,
     shared: Shared,
     table: gl.tensor,
     sizes: Sizes,
@@ -136,30 +154,44 @@ def _attend(
         first = tile.first + GROUP * GROUP_ROWS
         q_idx = first + gl.arange(0, GROUP_ROWS, ROW)
         bounds = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
-        loaded_lo, loaded_hi = _loaded_blocks(tile, sizes, SPEC)
-        blocks = ranges.key_blocks(tile, first, GROUP_ROWS, sizes, SPEC)
+        loaded_lo, loaded_hi = _loaded_blocks(tile, head, varied, sizes, SPEC)
+        blocks = lists.ranks(ranges.key_blocks(tile, first, GROUP_ROWS, sizes, SPEC), tile, head, varied, SPEC)
         # Queries that see nothing still take one block, wholly masked, so that the loop has no empty case.
         hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
         lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
         at = _skip(shared, at, loaded_hi - hi)
+        rows = Queries(tile, head, q_idx[:, None], bounds, blocks)
         # With q in registers, each product of scores reads a third less shared memory.
         q = shared.q.index(q_at.slot * GROUPS + GROUP).load(pipeline.left_operand(SPEC.block_kv))
 
-        s = warpgroup_mma_wait(0, deps=[_start_scores(q, shared, at, SPEC)])
+        kv_first = lists.block(hi - 1, tile, head, varied, SPEC) * SPEC.block_kv
+        s_next = _start_scores(q, shared, at, SPEC)
+        if SPEC.dropout:
+            streams = streams_of(tile, head, varied)
+            words = dropout.draw(first, kv_first, streams, varied.numbers.rate, SPEC.block_kv, False)
+        s = warpgroup_mma_wait(0, deps=[s_next])
         pipeline.release(shared.k_ring, at)
         state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
-        state, s, _ = softmax.update(state, _hide(s, hi - 1, blocks, bounds, tile, spans, SPEC), sizes.scale_log2)
+        s = _modified(s, hi - 1, kv_first, rows, spans, varied, sizes, SPEC)
+        state, s, _ = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
+        if SPEC.dropout:
+            s = gl.where(dropout.kept(words, s, False), s, 0.0)
         p = gl.convert_layout(s.to(shared.v.dtype), pipeline.left_operand(SPEC.v_width))
         acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
         for n in range(1, hi - lo):
             # This block's scores are issued ahead of the product of the last one's weights and values.
             last, at = at, pipeline.advance(shared.k_ring, at)
+            kv_first = lists.block(hi - 1 - n, tile, head, varied, SPEC) * SPEC.block_kv
             s_next = _start_scores(q, shared, at, SPEC)
             acc_next = _start_values(p, acc, shared, last)
+            if SPEC.dropout:
+                words = dropout.draw(first, kv_first, streams, varied.numbers.rate, SPEC.block_kv, False)
             s = warpgroup_mma_wait(1, deps=[s_next])
             pipeline.release(shared.k_ring, at)
-            s = _hide(s, hi - 1 - n, blocks, bounds, tile, spans, SPEC)
-            state, s, rescale = softmax.update(state, s, sizes.scale_log2)
+            s = _modified(s, hi - 1 - n, kv_first, rows, spans, varied, sizes, SPEC)
+            state, s, rescale = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
+            if SPEC.dropout:
+                s = gl.where(dropout.kept(words, s, False), s, 0.0)
             acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
             pipeline.release(shared.v_ring, last)
             p = gl.convert_layout(s.to(shared.v.dtype), pipeline.left_operand(SPEC.v_width))
@@ -167,7 +199,7 @@ def _attend(
         acc_last = _start_values(p, acc, shared, at)
         pipeline.release(shared.q_ring, q_at)
 
-        norm, row_lse = softmax.finish(state)
+        norm, row_lse = variation.finish(state, head, varied, SPEC)
         wanted = q_idx < sequence.unless_null(lse, tile.q_len)
         gl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)
         tma.store_wait(0)
@@ -199,12 +231,23 @@ def _scale_rows(x: gl.tensor, by: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _hide(
-    s: gl.tensor, block: gl.tensor, blocks: Reach, bounds: gl.tuple, tile: Tile, spans: Spans, SPEC: gl.constexpr
+def _modified(
+    s: gl.tensor,
+    rank: gl.tensor,
+    kv_first: gl.tensor,
+    rows: Queries,
+    spans: Spans,
+    varied: Variation,
+    sizes: Sizes,
+    SPEC: gl.constexpr,
 ) -> gl.tensor:
-    if (block < blocks.full_lo) | (block >= blocks.full_hi):
-        kv_idx = block * SPEC.block_kv + gl.arange(0, SPEC.block_kv, gl.SliceLayout(0, s.type.layout))
-        s = gl.where(scores.visible(bounds[0], bounds[1], kv_idx[None, :], tile, spans, SPEC), s, float("-inf"))
+    """A block's scores after the mod and the masks."""
+    kv_idx = kv_first + gl.arange(0, SPEC.block_kv, gl.SliceLayout(0, s.type.layout))[None, :]
+    site = Site(rows.tile, rows.head, rows.q_idx, kv_idx)
+    s, _slope = variation.modified(s, site, varied, sizes, SPEC)
+    if (rank < rows.blocks.full_lo) | (rank >= rows.blocks.full_hi):
+        seen = scores.visible(rows.bounds[0], rows.bounds[1], kv_idx, rows.tile, spans, SPEC)
+        s = gl.where(variation.allowed(seen, site, varied, SPEC), s, float("-inf"))
     return s
 
 

@@ -13,6 +13,7 @@ from warpwave.attn.hopper.pipeline import GROUP_ROWS
 from warpwave.attn.operands import Divisor, Spec, Strides
 from warpwave.attn.plan import Plan
 from warpwave.attn.problem import Problem
+from warpwave.attn.tiles.variation import varied
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime.launch import Box, Launch
 
@@ -42,7 +43,12 @@ def begin_backward(problem: Problem, plan: Plan, dout: Strides) -> Launch:
     return Launch(hopper_begin_backward, q.batch * q.head * tiles, values, spec, {"num_warps": _BEGIN_TILES.warps})
 
 
-def backward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: int) -> Launch:
+def dkdv(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: int) -> Launch:
+    """The backward with None for `dq_sum`."""
+    return backward(problem, plan, inputs, splits, with_dq=False)
+
+
+def backward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: int, with_dq: bool = True) -> Launch:
     """`inputs` holds the strides of q, k, v and dout."""
     spec = _spec(problem, plan.tiles["backward"])
     dk, dv = operands.split_heads(problem, splits)
@@ -55,7 +61,7 @@ def backward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: 
         describe(dv, operands.new_strides(problem, dv), _ROWS, spec.v_width),
         describe(problem.q, operands.new_strides(problem, problem.q), _ROWS, DQ_COLUMNS.value, bits=32),
     )
-    return _launch(hopper_backward, problem, plan, spec, tensors, warpgroups=4, splits=splits)
+    return _launch(hopper_backward, problem, plan, spec, tensors[: 6 + with_dq], warpgroups=3 + with_dq, splits=splits)
 
 
 def finish_backward(problem: Problem, plan: Plan) -> Launch:
@@ -80,8 +86,9 @@ def _launch(
     warpgroups: int,
     splits: int = 0,
 ) -> Launch:
+    spec, numbers = varied(problem, plan.target, spec, of_keys=splits > 0)
     sweep = operands.pass_of(problem, plan.target, spec, splits=splits, persistent=True)
     boxes, planes = zip(*tensors, strict=True)
-    values = (planes, operands.span_strides(problem), operands.sizes_of(problem), sweep.order)
+    values = (planes, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)
     options = {"num_warps": 4, "maxnreg": 512 // warpgroups // 8 * 8}
     return Launch(kernel, sweep.grid, values, spec, options, boxes)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo.comptime import comptime
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as _unchecked
 from torch.overrides import TorchFunctionMode
 
 from warpwave.attn.mods.proxy import Proxy, Value, name_of, tapes_in
@@ -31,6 +32,8 @@ class Disguise(TorchFunctionMode):
 
     def run(self, fn: Callable[..., Any], arguments: list[Value]) -> Any:
         tensors = [self._dress(x) for x in arguments]
+        # Under activation checkpointing Dynamo refuses the first change to the stack of modes, even one that is undone.
+        _unchecked(_enter_and_leave, self)
         with self:
             result = fn(*tensors)
         return self._undress(result)
@@ -79,6 +82,11 @@ class Disguise(TorchFunctionMode):
         if value.number != number:
             self.tape.refuse("changes a value in place around abs(), which torch.compile hides. Write `x.abs()`")
         return self.tape.apply("abs", value)
+
+
+def _enter_and_leave(mode: TorchFunctionMode) -> None:
+    with mode:
+        pass
 
 
 def _require_absolute(context: Any) -> None:

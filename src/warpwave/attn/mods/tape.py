@@ -149,7 +149,8 @@ class Tape:
         keys = key if isinstance(key, tuple) else (key,)
         if isinstance(x, (Value, Vector)):
             return self._index_computed(x, keys)
-        tensor, indices = (x.tensor, list(x.indices)) if isinstance(x, Row) else (x, [None] * x.dim())
+        tensor = x.tensor if isinstance(x, Row) else x
+        indices: list[Any] = list(x.indices) if isinstance(x, Row) else [None] * x.dim()
         axes = [axis for axis, index in enumerate(indices) if index is None]
         spare = len(axes) - len([k for k in keys if k is not Ellipsis])
         if spare < 0:

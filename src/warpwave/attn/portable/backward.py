@@ -1,11 +1,12 @@
-"""The backward pass, with no atomics: one kernel for dq and each query's statistics, then one for dk and dv."""
+"""The backward pass, with no atomics of its own: one kernel for dq and the statistics, then one for dk and dv."""
 
 import triton
 import triton.language as tl
 
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import memory, ranges, schedule, scores, sequence, softmax
+from warpwave.attn.tiles import dropout, lists, memory, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
+from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
 
 
 @triton.jit(do_not_specialize_on_alignment=["lse", "dlse", "first", "end", "valid"])
@@ -23,18 +24,20 @@ def portable_dq(
     first: tl.tensor,
     end: tl.tensor,
     valid: tl.tensor,
+    extras: Extras,
     strides: tl.tuple,
     span_strides: tl.tuple,
+    numbers: Numbers,
     sizes: Sizes,
     order: Order,
     SPEC: tl.constexpr,
 ) -> None:
-    """dq for one tile of queries."""
+    """dq for one tile of queries, and its share of the gradients of the extras."""
     tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_q, False)
     if tile.q_len == 0:
         return
-    spans = Spans(first, end, valid, span_strides)
-    blocks = ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC)
+    spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    blocks = lists.ranks(ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC), tile, head, varied, SPEC)
     k_rows = memory.key_rows(keys, strides[1], tile, kv_head, SPEC)
     v_rows = memory.key_rows(values, strides[2], tile, kv_head, SPEC)
     q_rows = memory.query_rows(queries, strides[0], tile, head, SPEC)
@@ -47,21 +50,30 @@ def portable_dq(
     row = sequence.statistics_offset(tile, head, sizes) + q_idx
     lse_log2, delta = memory.save_statistics(statistics, out, dout, lse, dlse, row, q_idx < tile.q_len)
     dq = tl.zeros([SPEC.block_q, SPEC.qk_width], tl.float32)
+    if SPEC.dropout:
+        streams = dropout.streams_of(tile, head, varied)
 
     for EDGE in tl.static_range(2):
         if EDGE:
             kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
         for n in range(ranges.count(blocks, EDGE)):
-            at = ranges.nth(blocks, n, EDGE) * SPEC.block_kv
+            at = lists.block(ranges.nth(blocks, n, EDGE), tile, head, varied, SPEC) * SPEC.block_kv
+            site = Site(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
             k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
             v = memory.load(v_rows, at, SPEC.block_kv, SPEC.v_dim, SPEC.v_width, EDGE)
             s = tl.dot(q, k.T, input_precision="ieee")
             dp = tl.dot(dout, v.T, input_precision="ieee")
-            p = softmax.weights(s, lse_log2[:, None], sizes.scale_log2, q.dtype)
+            p, sloped = variation.weights(s, lse_log2[:, None], site, varied, sizes, q.dtype, SPEC)
             if EDGE:
-                kv_idx = at + tl.arange(0, SPEC.block_kv)[None, :]
-                p = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), p, 0.0)
-            dq = tl.dot(softmax.score_gradient(p, dp, delta[:, None]).to(k.dtype), k, dq, input_precision="ieee")
+                seen = scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC)
+                seen = variation.allowed(seen, site, varied, SPEC)
+                p, sloped = tl.where(seen, p, 0.0), tl.where(seen, sloped, 0.0)
+            if SPEC.dropout:
+                kept = dropout.kept(tile.first, at, streams, numbers.rate, SPEC, False)
+                dp = tl.where(kept, variation.rescaled(dp, varied, SPEC), 0.0)
+            if SPEC.scatter is not None:
+                variation.scatter(s, softmax.score_gradient(p, dp, delta[:, None]), site, varied, sizes, SPEC)
+            dq = tl.dot(softmax.score_gradient(sloped, dp, delta[:, None]).to(k.dtype), k, dq, input_precision="ieee")
 
     memory.store(memory.query_rows(dqs, strides[5], tile, head, SPEC), tile.first, dq * sizes.scale, SPEC.qk_dim)
 
@@ -79,8 +91,10 @@ def portable_dkdv(
     first: tl.tensor,
     end: tl.tensor,
     valid: tl.tensor,
+    extras: Extras,
     strides: tl.tuple,
     span_strides: tl.tuple,
+    numbers: Numbers,
     sizes: Sizes,
     order: Order,
     SPEC: tl.constexpr,
@@ -92,8 +106,8 @@ def portable_dkdv(
     tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_kv, True)
     if tile.kv_len == 0:
         return
-    spans = Spans(first, end, valid, span_strides)
-    blocks = ranges.query_blocks(tile, sizes, SPEC)
+    spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    reach = ranges.query_blocks(tile, sizes, SPEC)
     k_rows = memory.key_rows(keys, strides[1], tile, kv_head, SPEC)
     v_rows = memory.key_rows(values, strides[2], tile, kv_head, SPEC)
     k = memory.load(k_rows, tile.first, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width)
@@ -108,25 +122,33 @@ def portable_dkdv(
             q_rows = memory.query_rows(queries, strides[0], tile, q_head, SPEC)
             dout_rows = memory.query_rows(douts, strides[3], tile, q_head, SPEC)
             pairs = statistics + 2 * sequence.statistics_offset(tile, q_head, sizes)
+            blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
+            if SPEC.dropout:
+                streams = dropout.streams_of(tile, q_head, varied)
             for n in range(ranges.count(blocks, EDGE)):
-                at = ranges.nth(blocks, n, EDGE) * SPEC.block_q
+                at = lists.block(ranges.nth(blocks, n, EDGE), tile, q_head, varied, SPEC) * SPEC.block_q
                 q_idx = at + tl.arange(0, SPEC.block_q)
+                site = Site(tile, q_head, q_idx[None, :], kv_idx)
                 q = memory.load(q_rows, at, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width, EDGE)
                 dout = memory.load(dout_rows, at, SPEC.block_q, SPEC.v_dim, SPEC.v_width, EDGE)
                 lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE)
                 s = tl.dot(k, q.T, input_precision="ieee")
                 dp = tl.dot(v, dout.T, input_precision="ieee")
-                p = softmax.weights(s, lse_log2[None, :], sizes.scale_log2, q.dtype)
+                p, sloped = variation.weights(s, lse_log2[None, :], site, varied, sizes, q.dtype, SPEC)
                 if EDGE:
-                    kv_first, kv_end = scores.bounds(q_idx[None, :], tile, spans, sizes, SPEC)
-                    p = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), p, 0.0)
+                    seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
+                    p, sloped = tl.where(seen, p, 0.0), tl.where(seen, sloped, 0.0)
+                if SPEC.dropout:
+                    kept = dropout.kept(at, tile.first, streams, numbers.rate, SPEC, True)
+                    p, dp = tl.where(kept, p, 0.0), tl.where(kept, variation.rescaled(dp, varied, SPEC), 0.0)
                 if dvs is not None:
                     dv = tl.dot(p.to(q.dtype), dout, dv, input_precision="ieee")
                 if dks is not None:
-                    ds = softmax.score_gradient(p, dp, delta[None, :])
+                    ds = softmax.score_gradient(sloped, dp, delta[None, :])
                     dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
 
     if dks is not None:
         memory.store(memory.key_rows(dks, strides[4], tile, head, SPEC), tile.first, dk * sizes.scale, SPEC.qk_dim)
     if dvs is not None:
+        dv = variation.rescaled(dv, varied, SPEC)
         memory.store(memory.key_rows(dvs, strides[5], tile, head, SPEC), tile.first, dv, SPEC.v_dim)

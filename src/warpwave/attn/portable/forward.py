@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import memory, ranges, schedule, scores, sequence, softmax
+from warpwave.attn.tiles import dropout, lists, memory, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.softmax import Softmax
+from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
 
 
 @triton.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
@@ -20,8 +21,10 @@ def portable_forward(
     first: tl.tensor,
     end: tl.tensor,
     valid: tl.tensor,
+    extras: Extras,
     strides: tl.tuple,
     span_strides: tl.tuple,
+    numbers: Numbers,
     sizes: Sizes,
     order: Order,
     SPEC: tl.constexpr,
@@ -30,8 +33,8 @@ def portable_forward(
     tile, head, kv_head = schedule.locate(tl.program_id(0), table, order, sizes, SPEC.block_q, False)
     if tile.q_len == 0:
         return
-    spans = Spans(first, end, valid, span_strides)
-    blocks = ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC)
+    spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    blocks = lists.ranks(ranges.key_blocks(tile, tile.first, SPEC.block_q, sizes, SPEC), tile, head, varied, SPEC)
     k_rows = memory.key_rows(keys, strides[1], tile, kv_head, SPEC)
     v_rows = memory.key_rows(values, strides[2], tile, kv_head, SPEC)
     q_rows = memory.query_rows(queries, strides[0], tile, head, SPEC)
@@ -39,22 +42,27 @@ def portable_forward(
     q_idx = tile.first + tl.arange(0, SPEC.block_q)
     state = Softmax(tl.full([SPEC.block_q], softmax.FLOOR, tl.float32), tl.zeros([SPEC.block_q], tl.float32))
     acc = tl.zeros([SPEC.block_q, SPEC.v_width], tl.float32)
+    if SPEC.dropout:
+        streams = dropout.streams_of(tile, head, varied)
 
     for EDGE in tl.static_range(2):  # Blocks that are wholly visible pay for no mask.
         if EDGE:
             kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
         for n in range(ranges.count(blocks, EDGE)):
-            at = ranges.nth(blocks, n, EDGE) * SPEC.block_kv
+            at = lists.block(ranges.nth(blocks, n, EDGE), tile, head, varied, SPEC) * SPEC.block_kv
+            site = Site(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
             k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
-            s = tl.dot(q, k.T, input_precision="ieee")
+            s, _slope = variation.modified(tl.dot(q, k.T, input_precision="ieee"), site, varied, sizes, SPEC)
             if EDGE:
-                kv_idx = at + tl.arange(0, SPEC.block_kv)[None, :]
-                s = tl.where(scores.visible(kv_first, kv_end, kv_idx, tile, spans, SPEC), s, float("-inf"))
-            state, p, rescale = softmax.update(state, s, sizes.scale_log2)
+                seen = scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC)
+                s = tl.where(variation.allowed(seen, site, varied, SPEC), s, float("-inf"))
+            state, p, rescale = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
+            if SPEC.dropout:
+                p = tl.where(dropout.kept(tile.first, at, streams, numbers.rate, SPEC, False), p, 0.0)
             v = memory.load(v_rows, at, SPEC.block_kv, SPEC.v_dim, SPEC.v_width, EDGE)
             acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
-    norm, row_lse = softmax.finish(state)
+    norm, row_lse = variation.finish(state, head, varied, SPEC)
     memory.store(memory.query_rows(out, strides[3], tile, head, SPEC), tile.first, acc * norm[:, None], SPEC.v_dim)
     wanted = q_idx < sequence.unless_null(lse, tile.q_len)
     tl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)

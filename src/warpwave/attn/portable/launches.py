@@ -8,6 +8,7 @@ from warpwave.attn.plan import Plan
 from warpwave.attn.portable.backward import portable_dkdv, portable_dq
 from warpwave.attn.portable.forward import portable_forward
 from warpwave.attn.problem import Axes, Problem
+from warpwave.attn.tiles.variation import varied
 from warpwave.runtime.launch import Launch
 
 
@@ -36,11 +37,13 @@ def _launch(
 ) -> Launch:
     tiles = plan.tiles[name]
     strides = (*inputs, *(operands.new_strides(problem, shape) for shape in new))
-    sweep = operands.pass_of(problem, plan.target, operands.spec_of(problem, tiles, strides), splits=splits)
+    spec = operands.spec_of(problem, tiles, strides)
+    spec, numbers = varied(problem, plan.target, spec, of_keys=splits > 0, scatter=name == "dq")
+    sweep = operands.pass_of(problem, plan.target, spec, splits=splits)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if tiles.waves_per_eu:
         options["waves_per_eu"] = tiles.waves_per_eu
     if plan.target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv):
         options["matrix_instr_nonkdim"] = 16
-    values = (strides, operands.span_strides(problem), operands.sizes_of(problem), sweep.order)
+    values = (strides, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)
     return Launch(kernel, sweep.grid, values, sweep.spec, options)

@@ -31,6 +31,7 @@ class Tile(NamedTuple):
     kv_start: tl.tensor
     kv_len: tl.tensor
     reach: Reach  # in positions, before the window is applied
+    slot: tl.tensor  # of the table, if there is one
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def dense_tile(batch: tl.tensor, first: tl.tensor, sizes: Sizes, OF_KEYS: tl.con
     """A tile of a sequence that fills its batch row."""
     zero = batch * 0
     other = sizes.q_rows if OF_KEYS else sizes.kv_rows
-    return Tile(batch, batch, first, zero, sizes.q_rows, zero, sizes.kv_rows, Reach(zero, zero, other, other))
+    return Tile(batch, batch, first, zero, sizes.q_rows, zero, sizes.kv_rows, Reach(zero, zero, other, other), zero)
 
 
 @triton.jit
@@ -52,12 +53,12 @@ def read_tile(table: tl.tensor, slot: tl.tensor) -> Tile:
     row = table + slot.to(tl.int64) * TABLE_WIDTH
     reach = Reach(tl.load(row + 7), tl.load(row + 8), tl.load(row + 9), tl.load(row + 10))
     q_start, q_len, kv_start, kv_len = tl.load(row + 3), tl.load(row + 4), tl.load(row + 5), tl.load(row + 6)
-    return Tile(tl.load(row), tl.load(row + 1), tl.load(row + 2), q_start, q_len, kv_start, kv_len, reach)
+    return Tile(tl.load(row), tl.load(row + 1), tl.load(row + 2), q_start, q_len, kv_start, kv_len, reach, slot)
 
 
 @triton.jit
-def write_tile(table: tl.tensor, slot: tl.tensor, tile: Tile) -> None:
-    row = table + slot.to(tl.int64) * TABLE_WIDTH
+def write_tile(table: tl.tensor, tile: Tile) -> None:
+    row = table + tile.slot.to(tl.int64) * TABLE_WIDTH
     for field in tl.static_range(7):
         tl.store(row + field, tile[field])
     for field in tl.static_range(4):

@@ -12,27 +12,44 @@ _LOG2E = tl.constexpr(1.4426950408889634)
 
 
 class Softmax(NamedTuple):
-    row_max: tl.tensor  # scaled, in log2 units; starts at FLOOR
+    row_max: tl.tensor  # scaled, and unless scores are `UNBOUNDED` in log2 units; starts at FLOOR
     row_sum: tl.tensor  # starts at 0
 
 
 @triton.jit
-def update(state: Softmax, s: tl.tensor, scale_log2: tl.tensor) -> tuple[Softmax, tl.tensor, tl.tensor]:
+def update(
+    state: Softmax, s: tl.tensor, scale_log2: tl.tensor, UNBOUNDED: tl.constexpr
+) -> tuple[Softmax, tl.tensor, tl.tensor]:
     """Fold a tile of scores, -inf where masked, into the running softmax of its rows.
 
     Returns the new state, the unnormalised weights, and the factor for each row of the output so far.
+    `UNBOUNDED` scores are scaled already, and a whole tile of them may be something like -1e9.
     """
-    row_max = tl.maximum(state.row_max, tl.max(s, axis=1) * scale_log2)
-    # One fused multiply-add a score. It rounds unlike the maximum, which is harmless for scaled scores up to 1e8.
-    p = tl.exp2(s * scale_log2 - row_max[:, None])
-    rescale = tl.exp2(state.row_max - row_max)
+    if UNBOUNDED:
+        row_max = tl.maximum(state.row_max, tl.max(s, axis=1))
+        p = tl.exp2((s - row_max[:, None]) * _LOG2E)
+        rescale = tl.exp2((state.row_max - row_max) * _LOG2E)
+    else:
+        row_max = tl.maximum(state.row_max, tl.max(s, axis=1) * scale_log2)
+        # One fused multiply-add a score. It rounds unlike the maximum, which is harmless for scaled scores up to 1e8.
+        p = tl.exp2(s * scale_log2 - row_max[:, None])
+        rescale = tl.exp2(state.row_max - row_max)
     return Softmax(row_max, state.row_sum * rescale + tl.sum(p, axis=1)), p, rescale
 
 
 @triton.jit
-def finish(state: Softmax) -> tuple[tl.tensor, tl.tensor]:
+def finish(state: Softmax, UNBOUNDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises each row of the output, and the LSE. A row that saw nothing gets 0 and -inf."""
-    return tl.where(state.row_sum == 0, 0.0, 1 / state.row_sum), (state.row_max + tl.log2(state.row_sum)) * _LN2
+    log2_sum = tl.log2(state.row_sum)
+    lse = state.row_max + log2_sum * _LN2 if UNBOUNDED else (state.row_max + log2_sum) * _LN2
+    return tl.where(state.row_sum == 0, 0.0, 1 / state.row_sum), lse
+
+
+@triton.jit
+def with_sink(norm: tl.tensor, lse: tl.tensor, sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The results of `finish`, had each row had one more score."""
+    lesser = tl.where(lse == float("-inf"), 0.0, tl.exp(-tl.abs(lse - sink)))
+    return norm * tl.where(lse < sink, lesser, 1.0) / (1 + lesser), tl.maximum(lse, sink) + tl.log(1 + lesser)
 
 
 @triton.jit
@@ -44,10 +61,12 @@ def statistics(out: tl.tensor, dout: tl.tensor, lse: tl.tensor, dlse: tl.tensor)
 
 
 @triton.jit
-def weights(s: tl.tensor, lse_log2: tl.tensor, scale_log2: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def weights(
+    s: tl.tensor, lse_log2: tl.tensor, scale_log2: tl.tensor, DTYPE: tl.constexpr, UNBOUNDED: tl.constexpr
+) -> tl.tensor:
     """The softmax again, from scores and a broadcast statistic. Masking is the caller's."""
     exponent = s * scale_log2 - lse_log2
-    if tl.bfloat16 != DTYPE:
+    if UNBOUNDED or tl.bfloat16 != DTYPE:
         # With scores near 1e8, rounding can leave this above 20. bfloat16 has the range, and saves the instruction.
         exponent = tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL)
     return tl.exp2(exponent)

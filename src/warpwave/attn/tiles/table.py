@@ -94,10 +94,10 @@ def list_tiles(
     number, position = tl.where(used, number, 0), tl.where(used, index * SPEC.block, 0)
     q_used, kv_used = tl.where(used, q_len, 0), tl.where(used, kv_len, 0)
     if first is not None:
-        tile = Tile(number, batch, position, q_start, q_used, kv_start, kv_used, reach)
+        tile = Tile(number, batch, position, q_start, q_used, kv_start, kv_used, reach, slot)
         spans = Spans(first, end, valid, span_strides)
         reach = _queries_reached(tile, spans, SPEC) if SPEC.of_keys else _keys_reached(tile, spans, SPEC)
-    sequence.write_tile(table, slot, Tile(number, batch, position, q_start, q_used, kv_start, kv_used, reach))
+    sequence.write_tile(table, Tile(number, batch, position, q_start, q_used, kv_start, kv_used, reach, slot))
 
     own = keys if SPEC.of_keys else queries
     if block < tl.cdiv(own.rows, SPEC.block):

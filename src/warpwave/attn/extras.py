@@ -1,0 +1,76 @@
+"""From the arguments that vary attention to a `Variant` and its tensors. Stays traceable by `torch.compile`."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpwave.attn.dropout import new_seed
+from warpwave.attn.inputs import KeySpans
+from warpwave.attn.mods.block_mask import BlockMask, captured_on
+from warpwave.attn.mods.trace import trace_mask, trace_score
+from warpwave.attn.variant import Variant
+
+_NO_MOD = (None, (), (), ())
+
+
+def gather(
+    device: torch.device,
+    dropout: Any,
+    alibi: Any,
+    softcap: Any,
+    sinks: Any,
+    bias: Any,
+    mask: Any,
+    score_mod: Any,
+    draw: bool = True,
+) -> tuple[Variant, tuple[Tensor, ...]]:
+    """Without `draw`, torch's generator is left alone and the seed means nothing."""
+    dropout = _number("dropout", dropout)
+    if not 0 <= dropout < 1:
+        raise ValueError(f"dropout is {dropout}; it must be at least 0 and under 1")
+    if softcap is not None:
+        softcap = _number("softcap", softcap)
+        if not 0 < softcap < math.inf:
+            raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
+    named = []
+    for name, value in (("sinks", sinks), ("alibi", alibi), ("bias", bias)):
+        if value is not None:
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+            named.append((name, value))
+
+    masking: tuple[Any, ...] = _NO_MOD
+    mask_shape: tuple[int, ...] = ()
+    if isinstance(mask, Tensor):
+        named.append(("mask", mask))
+    elif isinstance(mask, BlockMask):
+        masking, mask_shape = mask._mod, mask.shape
+        named.append(("cells", mask._cells))
+    elif callable(mask):
+        masking = trace_mask(mask)
+    elif mask is not None and not isinstance(mask, KeySpans):
+        hint = "; pass its mask_mod to ww.block_mask" if hasattr(mask, "mask_mod") else ""
+        raise TypeError(
+            f"mask must be a bool tensor, a function, a ww.block_mask or a ww.KeySpans, not {type(mask).__name__}{hint}"
+        )
+    if score_mod is not None and not callable(score_mod):
+        raise TypeError(f"score_mod must be a function f(score, b, h, q_idx, kv_idx), not {type(score_mod).__name__}")
+    scoring: tuple[Any, ...] = _NO_MOD if score_mod is None else trace_score(score_mod)
+    named += [("score_mod", x) for x in captured_on(device, scoring[3])]
+    named += [("mask_fn", x.detach() if x.requires_grad else x) for x in captured_on(device, masking[3])]
+    if dropout:
+        named.append(("seed", new_seed(device) if draw else torch.empty(2, dtype=torch.int32, device=device)))
+
+    tensors = tuple([x for _, x in named])
+    gradients = tuple([slot for slot, x in enumerate(tensors) if x.requires_grad]) if torch.is_grad_enabled() else ()
+    names = " ".join([name for name, _ in named])
+    return Variant(names, dropout, softcap, *scoring[:3], *masking[:3], mask_shape, gradients), tensors
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)

@@ -1,0 +1,78 @@
+"""Dropout's words in the kernels. `warpwave.attn.dropout` defines them."""
+
+import triton
+import triton.language as tl
+
+from warpwave.attn import dropout
+from warpwave.attn.dropout import Rate
+from warpwave.attn.tiles.sequence import Tile
+from warpwave.attn.tiles.variation import Variation
+
+_ROUNDS = tl.constexpr(dropout.ROUNDS)
+_M0, _M1 = map(tl.constexpr, dropout.MULTIPLIERS)
+_K0, _K1 = map(tl.constexpr, dropout.KEY_STEPS)
+
+
+@triton.jit
+def streams_of(tile: Tile, head: tl.tensor, variation: Variation) -> tuple[tl.tensor, tl.tensor]:
+    """The half of the counter that one head of one sequence shares."""
+    seed = variation.extras.seed
+    return (tl.load(seed) + head).to(tl.uint32), (tl.load(seed + 1) + tile.sequence).to(tl.uint32)
+
+
+@triton.jit
+def _philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor) -> tl.tuple:
+    for step in tl.static_range(_ROUNDS):
+        first, second = c0.to(tl.uint64) * _M0, c2.to(tl.uint64) * _M1
+        c0 = (second >> 32).to(tl.uint32) ^ c1 ^ (step * _K0 & 0xFFFFFFFF)
+        c2 = (first >> 32).to(tl.uint32) ^ c3 ^ (step * _K1 & 0xFFFFFFFF)
+        c1, c3 = second.to(tl.uint32), first.to(tl.uint32)
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def dropped(row: tl.tensor, column: tl.tensor, streams: tl.tuple, rate: Rate) -> tl.tensor:
+    """The word at this row and column of words, with a bit set for each weight that is dropped."""
+    for call in tl.static_range(2):
+        words = _philox(column.to(tl.uint32), (2 * row + call).to(tl.uint32), streams[0], streams[1])
+        if call == 0:
+            bits = tl.where(((words[0] * _K0) >> 8).to(tl.int32) < rate.rest, -1, 0)
+        for i in tl.static_range(4):
+            word, digit = words[i].to(tl.int32), (rate.digits << (31 - 4 * call - i)) >> 31
+            bits = (bits & word) | (digit & (bits | word))
+    return bits
+
+
+@triton.jit
+def query_bit(q_idx: tl.tensor) -> tl.tensor:
+    """With `key_bit`, adds up to the place of a weight in its word."""
+    return ((q_idx & 1) << 4) | ((q_idx & 8) >> 1)
+
+
+@triton.jit
+def key_bit(kv_idx: tl.tensor) -> tl.tensor:
+    return ((kv_idx & 2) << 2) | ((kv_idx & 8) >> 2) | (kv_idx & 1)
+
+
+@triton.jit
+def kept(
+    q_first: tl.tensor,
+    kv_first: tl.tensor,
+    streams: tl.tuple,
+    rate: Rate,
+    SPEC: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """For a tile of scores, in plain Triton."""
+    Q: tl.constexpr = SPEC.block_q
+    KV: tl.constexpr = SPEC.block_kv
+    rows, columns = q_first // 4 + tl.arange(0, Q // 4), kv_first // 8 + tl.arange(0, KV // 8)
+    q_bit, kv_bit = query_bit(tl.arange(0, Q)), key_bit(tl.arange(0, KV))
+    if TRANSPOSED:
+        words = dropped(rows[None, :], columns[:, None], streams, rate).reshape(KV // 16, 1, 2, 1, Q // 16, 1, 4, 1)
+        words = words.broadcast_to(KV // 16, 2, 2, 4, Q // 16, 2, 4, 2).reshape(KV, Q)
+        return ((words >> kv_bit[:, None]) & (1 << q_bit[None, :])) == 0
+    else:
+        words = dropped(rows[:, None], columns[None, :], streams, rate).reshape(Q // 16, 1, 4, 1, KV // 16, 1, 2, 1)
+        words = words.broadcast_to(Q // 16, 2, 4, 2, KV // 16, 2, 2, 4).reshape(Q, KV)
+        return ((words >> q_bit[:, None]) & (1 << kv_bit[None, :])) == 0

@@ -1,0 +1,149 @@
+"""What the kernels are given for a `Variant`, and how they call its emitted functions."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from warpwave.attn import operands
+from warpwave.attn.dropout import Rate
+from warpwave.attn.mods import emit
+from warpwave.attn.operands import Sizes, Spec
+from warpwave.attn.problem import Problem
+from warpwave.attn.tiles import scores, sequence, softmax
+from warpwave.attn.tiles.scores import Spans
+from warpwave.attn.tiles.sequence import Tile
+from warpwave.runtime.target import Target
+
+
+class Extras(NamedTuple):
+    """Buffers, each None if absent."""
+
+    sinks: Any
+    seed: Any
+    lists: Any
+    tensors: Any  # by slot, those that emitted code reads
+    gradients: Any  # by slot
+
+
+class Numbers(NamedTuple):
+    """Operands, each None if absent."""
+
+    score: Any
+    mask: Any
+    scatter: Any
+    rate: Any
+    listing: Any
+
+
+class Variation(NamedTuple):
+    """Both are None for plain attention."""
+
+    extras: Extras
+    numbers: Numbers
+
+
+def varied(
+    problem: Problem, target: Target, spec: Spec, *, of_keys: bool, scatter: bool = False
+) -> tuple[Spec, Numbers | None]:
+    """`spec` with the problem's variant, and the operands that go with it."""
+    program, variant = problem.program, problem.variant
+    if not operands.has_extras(problem):
+        return spec, None
+    score, mask = emit.score_code(problem, target), emit.mask_code(program, problem.extras, problem.largest_extent)
+    gradients = emit.scatter_code(problem, target) if scatter else emit.Code()
+    spec = dataclasses.replace(
+        spec,
+        score=score.function,
+        mask=mask.function,
+        scatter=gradients.function,
+        sloped=program.slope is not None,
+        scaled=program.scales_scores(),
+        unbounded=program.scales_scores() and not program.capped(),
+        dropout=variant.dropout > 0,
+        sinks=variant.slot("sinks") is not None,
+    )
+    rate = Rate.of(variant.dropout) if variant.dropout else None
+    listing = None if program.mask is None else operands.listing_of(problem, spec.block_q, spec.block_kv, of_keys)
+    return spec, Numbers(score.numbers, mask.numbers, gradients.numbers, rate, listing)
+
+
+class Site(NamedTuple):
+    """Where a tile of scores lies. The positions broadcast against each other, either way round."""
+
+    tile: Tile
+    head: tl.tensor
+    q_idx: tl.tensor
+    kv_idx: tl.tensor
+
+
+@triton.jit
+def modified(
+    s: tl.tensor, site: Site, variation: Variation, sizes: Sizes, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores for `softmax`, and a derivative that means something if `SPEC.sloped`."""
+    if SPEC.score is None:
+        return s, s
+    else:
+        b, diagonal, tensors = site.tile.sequence, sequence.diagonal(site.tile, sizes), variation.extras.tensors
+        return SPEC.score(s, b, site.head, site.q_idx, site.kv_idx, diagonal, tensors, variation.numbers.score)
+
+
+@triton.jit
+def allowed(seen: tl.tensor, site: Site, variation: Variation, SPEC: tl.constexpr) -> tl.tensor:
+    """`seen`, less what the mask function hides."""
+    if SPEC.mask is not None:
+        b, tensors = site.tile.sequence, variation.extras.tensors
+        seen = seen & SPEC.mask(b, b, site.head, site.q_idx, site.kv_idx, b, tensors, variation.numbers.mask)
+    return seen
+
+
+@triton.jit
+def seen_from_keys(site: Site, spans: Spans, variation: Variation, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
+    """Which scores count in dk and dv."""
+    first, end = scores.bounds(site.q_idx, site.tile, spans, sizes, SPEC)
+    if SPEC.score is not None:  # Queries past the end add nothing, unless a mod makes their weights overflow.
+        end = tl.where(site.q_idx < site.tile.q_len, end, 0)
+    return allowed(scores.visible(first, end, site.kv_idx, site.tile, spans, SPEC), site, variation, SPEC)
+
+
+@triton.jit
+def weights(
+    s: tl.tensor,
+    lse_log2: tl.tensor,
+    site: Site,
+    variation: Variation,
+    sizes: Sizes,
+    DTYPE: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The softmax again, and the same times the mod's derivative, for `softmax.score_gradient`. Neither is masked."""
+    s, slope = modified(s, site, variation, sizes, SPEC)
+    p = softmax.weights(s, lse_log2, sizes.scale_log2, DTYPE, SPEC.unbounded)
+    return p, p * slope if SPEC.sloped else p
+
+
+@triton.jit
+def scatter(s: tl.tensor, ds: tl.tensor, site: Site, variation: Variation, sizes: Sizes, SPEC: tl.constexpr) -> None:
+    """Add to the gradients of the extras. `ds` is that of the modified scores, queries by keys."""
+    b, diagonal, extras = site.tile.sequence, sequence.diagonal(site.tile, sizes), variation.extras
+    numbers, ds = variation.numbers.scatter, tl.where(site.q_idx < site.tile.q_len, ds, 0.0)
+    SPEC.scatter(s, b, site.head, site.q_idx, site.kv_idx, diagonal, extras.tensors, numbers, extras.gradients, ds)
+
+
+@triton.jit
+def finish(
+    state: softmax.Softmax, head: tl.tensor, variation: Variation, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`softmax.finish`, with the head's sink and dropout's factor."""
+    norm, lse = softmax.finish(state, SPEC.unbounded)
+    if SPEC.sinks:
+        norm, lse = softmax.with_sink(norm, lse, tl.load(variation.extras.sinks + head).to(tl.float32))
+    return rescaled(norm, variation, SPEC), lse
+
+
+@triton.jit
+def rescaled(x: tl.tensor, variation: Variation, SPEC: tl.constexpr) -> tl.tensor:
+    """Makes up for what dropout takes."""
+    return x * variation.numbers.rate.rescale if SPEC.dropout else x
