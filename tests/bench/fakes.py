@@ -1,5 +1,7 @@
 """Stand-ins that let the benchmarks run on a CPU."""
 
+from functools import partial
+
 import torch
 
 import warpwave as ww
@@ -37,3 +39,15 @@ def replace_attention(monkeypatch, change):
     """Pass every output of `ww.attention` through `change`."""
     real = ww.attention
     monkeypatch.setattr(ww, "attention", lambda *args, **options: change(real(*args, **options)))
+
+
+def flex_on_the_cpu(monkeypatch):
+    """Traced by Dynamo as on a GPU, but run without Inductor, which has no backward for it on a CPU."""
+    from torch.nn.attention import flex_attention
+
+    from warpwave.bench.mods import flex
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(flex, "_compiled", flex._compiled.__wrapped__)

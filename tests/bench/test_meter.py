@@ -24,7 +24,8 @@ def test_one_slow_sample_does_not_move_the_result():
     assert take_turns({}) == {}
 
 
-def test_the_device_clock_times_the_work_but_not_the_flush_or_the_head_start(monkeypatch):
+@pytest.mark.parametrize("slow_turns", [0, 1])
+def test_the_device_clock_times_the_work_but_not_the_flush_or_the_host(monkeypatch, slow_turns):
     log = []
 
     class Event:
@@ -34,6 +35,9 @@ def test_the_device_clock_times_the_work_but_not_the_flush_or_the_head_start(mon
         def record(self):
             log.append("event")
 
+        def query(self):
+            return log.count("wait") < slow_turns and log.count("work") == 3
+
         def elapsed_time(self, end):
             assert log[-1] == "wait"
             return 3.0
@@ -41,10 +45,11 @@ def test_the_device_clock_times_the_work_but_not_the_flush_or_the_head_start(mon
     monkeypatch.setattr(meter, "FLUSH_BYTES", 16)
     monkeypatch.setattr(torch.Tensor, "zero_", lambda self: log.append("flush"))
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append("sleep"))
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append(cycles))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
     assert Meter.device_seconds(FakeMeter(), lambda: log.append("work")) == [0.003] * meter.CALLS_A_TURN
-    assert log == ["sleep", *["flush", "event", "work", "event"] * meter.CALLS_A_TURN, "wait"]
+    turn = [*["flush", "event", "work", "event"] * meter.CALLS_A_TURN, "wait"]
+    assert log == [step for cycles in meter.HEAD_START_CYCLES[: slow_turns + 1] for step in (cycles, *turn)]
 
 
 @pytest.mark.parametrize(("clock", "seconds"), [(Meter.host_seconds, 1), (Meter.wall_seconds, 1001)])

@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.bench.fakes import TINY_LLAMA, FakeMeter, replace_attention
+from tests.bench.fakes import TINY_LLAMA, FakeMeter, flex_on_the_cpu, replace_attention
 from warpwave.bench import attention, meter
+from warpwave.bench.mods import cases
 from warpwave.bench.results import read_report
 from warpwave.cli.main import main
 
@@ -17,7 +18,7 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=64, width=16))
 
 
-@pytest.mark.parametrize("benchmark_name", ["attention", "step"])
+@pytest.mark.parametrize("benchmark_name", ["attention", "mods", "step"])
 def test_with_no_gpu_it_says_so_in_one_line(monkeypatch, capsys, tmp_path, benchmark_name):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", benchmark_name, "--output", str(tmp_path / "out")]) == 1
@@ -74,6 +75,27 @@ def test_step_writes_its_report(on_cpu, monkeypatch, tmp_path):
     monkeypatch.setattr(step, "step_rows", partial(step.step_rows, shape=TINY_LLAMA))
     assert main(["bench", "step", "--layers", "1", "--tokens", "64", "--output", str(tmp_path)]) == 0
     assert [row.unit for row in read_report(tmp_path / "step.json").rows] == ["nats", "tokens/s", "GiB"]
+
+
+def test_mods_writes_the_chosen_sections(on_cpu, monkeypatch, tmp_path):
+    flex_on_the_cpu(monkeypatch)
+    for section, variant in (("general", "prefix-LM"), ("deterministic", "causal")):
+        monkeypatch.setitem(cases.SECTIONS, section, [cases.Case(variant, 1, 2, 64, 2, 16)])
+    command = "bench mods --only deterministic general --backends reference"
+    assert main([*command.split(), "--output", str(tmp_path)]) == 0
+    report = read_report(tmp_path / "mods.json")
+    assert report.command == f"warpwave {command}"
+    assert [mean["peer"] for mean in report.means()] == ["usual", "flex", "flex"]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_mods_on_the_gpu(monkeypatch, tmp_path):
+    for section, variant in (("general", "softcap"), ("dropout", "dropout")):
+        monkeypatch.setitem(cases.SECTIONS, section, [cases.Case(variant, 2, 2, 512, 2, 64)])
+    assert main(["bench", "mods", "--only", "general", "dropout", "--jobs", "2", "--output", str(tmp_path)]) == 0
+    for row in read_report(tmp_path / "mods.json").rows:
+        assert all(row.results[name].value > 0 for name in ("portable", *row.rivals()))
 
 
 @pytest.mark.gpu

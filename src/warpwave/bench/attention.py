@@ -10,9 +10,9 @@ import torch
 from warpwave.bench import runners
 from warpwave.bench.cases import BACKWARD_WORK, DRAWS, Case, draw_lengths
 from warpwave.bench.check import admit, expected, refusal
-from warpwave.bench.meter import Meter, Work, take_turns
+from warpwave.bench.meter import Meter, Work
 from warpwave.bench.results import Result, Row
-from warpwave.bench.runners import Call, Runner
+from warpwave.bench.runners import Call, Runner, race
 
 # (batch, length). Both mix multiples of 16 with other numbers, since Triton specialises integers on that.
 SWEEPS = {
@@ -53,7 +53,7 @@ class AttentionBench:
             ("forward+backward", True, lambda call: call.forward_backward),
         ):
             with torch.set_grad_enabled(grad):
-                seconds = heat.race(self.meter.host_seconds, work_of, rounds=10)
+                seconds = race(heat.calls, self.meter.host_seconds, work_of, rounds=10)
             yield heat.row(measure, "us", {name: s * 1e6 for name, s in seconds.items()})
 
     def memory(self) -> Iterator[Row]:
@@ -104,7 +104,7 @@ class AttentionBench:
         return heat
 
     def _speed(self, heat: "Heat", measure: str, forwards: float, work_of: Callable[[Call], Work]) -> Row:
-        seconds = heat.race(self.meter.device_seconds, work_of, rounds=4)
+        seconds = race(heat.calls, self.meter.device_seconds, work_of, rounds=4)
         return heat.row(
             measure, "TFLOP/s", {name: forwards * heat.case.flops / s / 1e12 for name, s in seconds.items()}
         )
@@ -119,15 +119,6 @@ class Heat:
     draw: str | None
     results: dict[str, Result]
     calls: dict[str, Call]
-
-    def race(
-        self, clock: Callable[[Work], list[float]], work_of: Callable[[Call], Work], rounds: int
-    ) -> dict[str, float]:
-        def turn(call: Call, work: Work) -> list[float]:
-            with call.context():
-                return clock(work)
-
-        return take_turns({name: partial(turn, call, work_of(call)) for name, call in self.calls.items()}, rounds)
 
     def row(self, measure: str, unit: str, values: Mapping[str, float]) -> Row:
         case = self.case

@@ -1,7 +1,7 @@
 """A report's attention speeds as a picture: every case and every runner, on axes that start at zero."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -21,6 +21,8 @@ STYLES = {
 
 def draw(report: Report) -> Figure:
     """A row of panels for each head dim, and a column for each pass. The report must have a row in TFLOP/s."""
+    if report.benchmark == "mods":
+        return _draw_ratios(report)
     rows = [row for row in report.rows if row.unit == "TFLOP/s"]
     dims = sorted({row.case["dim"] for row in rows}, reverse=True)
     columns = {(row.section, row.measure): row for row in rows}
@@ -40,9 +42,62 @@ def draw(report: Report) -> Figure:
             _draw_panel(axes, panel)
             handles, labels = axes.get_legend_handles_labels()
             legend.update(zip(labels, handles, strict=True))
+    return _finish(figure, report, "Attention speed, higher is better", legend)
+
+
+def _draw_ratios(report: Report) -> Figure:
+    """A row of panels for each section, and a column for each pass: our speed over the best peer's."""
+    sections = dict.fromkeys(row.section for row in report.rows)
+    labels = [list(dict.fromkeys(row.label for row in report.rows if row.section == name)) for name in sections]
+    heights = [len(x) for x in labels]
+    figure = Figure(figsize=(11, 1.4 + 0.3 * sum(heights) + 0.35 * len(heights)), dpi=110, layout="constrained")
+    grid = figure.subplots(len(sections), 2, squeeze=False, sharex=True, sharey="row", height_ratios=heights)
+    legend: dict[str, Artist] = {}
+    for section, cases, line in zip(sections, labels, grid, strict=True):
+        for measure, axes in zip(("forward", "backward"), line, strict=True):
+            rows = [row for row in report.rows if (row.section, row.measure) == (section, measure)]
+            if not rows:
+                continue
+            axes.set_title(f"{section}: {measure}, against {', '.join(rows[0].rivals())}", fontsize=10, loc="left")
+            _draw_ratio_panel(axes, rows)
+            handles, names = axes.get_legend_handles_labels()
+            legend.update(zip(names, handles, strict=True))
+        line[0].set_yticks(range(len(cases)), cases, fontsize=8.5)
+        line[0].set_ylim(len(cases) - 0.5, -0.5)
+    for axes in grid.flat:
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    return _finish(figure, report, "Speed as a multiple of the peer's, higher is better", legend)
+
+
+def _draw_ratio_panel(axes: Axes, rows: Sequence[Row]) -> None:
+    peers = [max(row.values(ours=False).values(), default=None) for row in rows]
+    ratios = [
+        {name: value / peer for name, value in row.values(ours=True).items() if peer}
+        for row, peer in zip(rows, peers, strict=True)
+    ]
+    for name, width, bars in _side_by_side(ratios):
+        label, colour = STYLES[name]
+        drawn = axes.barh(list(bars), list(bars.values()), width, label=label, color=colour)
+        axes.bar_label(drawn, fmt="%.2f", fontsize=7, padding=2, color="#333333")
+    axes.axvline(1, color="#e08a1e", linewidth=1)
+    axes.margins(x=0.08)
+
+
+def _side_by_side(values: Sequence[dict[str, float]]) -> Iterator[tuple[str, float, dict[float, float]]]:
+    """Each runner's name, the width of its bars, and its values by where their bars stand."""
+    names = [name for name in STYLES if any(name in cell for cell in values)]
+    for place, name in enumerate(names):
+        width = 0.84 / len(names)
+        shift = (place - (len(names) - 1) / 2) * width
+        yield name, width, {i + shift: cell[name] for i, cell in enumerate(values) if name in cell}
+
+
+def _finish(figure: Figure, report: Report, title: str, legend: dict[str, Artist]) -> Figure:
     machine = report.machine
-    where = f"{machine['gpu']}, {rows[0].case['dtype']}, torch {machine['torch']}, Triton {machine['triton']}"
-    figure.suptitle(f"Attention speed, higher is better\n{where}", fontsize=11.5)
+    dtype = next(row.case["dtype"] for row in report.rows if row.unit == "TFLOP/s")
+    where = f"{machine['gpu']}, {dtype}, torch {machine['torch']}, Triton {machine['triton']}"
+    figure.suptitle(f"{title}\n{where}", fontsize=11.5)
     if legend:
         figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=len(legend), frameon=False)
     return figure
@@ -55,11 +110,7 @@ def png(figure: Figure) -> bytes:
 
 
 def _draw_panel(axes: Axes, rows: Sequence[Row]) -> None:
-    values = [row.values(ours=True) | row.values(ours=False) for row in rows]
-    names = [name for name in STYLES if any(name in cell for cell in values)]
-    for place, name in enumerate(names):
-        width = 0.84 / len(names)
-        bars = {i + (place - (len(names) - 1) / 2) * width: cell[name] for i, cell in enumerate(values) if name in cell}
+    for name, width, bars in _side_by_side([row.values(ours=True) | row.values(ours=False) for row in rows]):
         label, colour = STYLES[name]
         drawn = axes.bar(list(bars), list(bars.values()), width, label=label, color=colour)
         axes.bar_label(drawn, fmt="%.0f", fontsize=7.5, rotation=90, padding=2, color="#333333")

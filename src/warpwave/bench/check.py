@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise, product
+from typing import Any
 
 import torch
 
@@ -57,18 +58,25 @@ def tile_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 
 def admit(
-    runner: Runner, case: Case, inputs: Inputs, want: Sequence[torch.Tensor], *, inference: bool = False
+    runner: Runner,
+    case: Any,
+    inputs: Inputs,
+    want: Sequence[torch.Tensor] | Callable[[], Sequence[torch.Tensor]],
+    *,
+    inference: bool = False,
+    sample: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach,
 ) -> tuple[Call | None, Result]:
     """Run once and compare with `want`. The call is returned only if it is right, so nothing else can be timed.
 
     With `inference`, the forward is also checked with gradients off, where it may take another path.
+    If `want` covers only the `sample` of each result, the rest must still be finite.
     """
     # SDPA gives its reason for refusing in warnings, and raises only "No available kernel".
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         try:
             call = runner.bind(case, inputs)
-            errors = _errors(call, want, inference)
+            errors = _errors(call, want() if callable(want) else want, inference, sample)
         except Exception as error:
             reasons = [str(w.message).partition(" (Triggered internally")[0] for w in warned if not runner.ours]
             return None, refusal(runner, error, *reasons)
@@ -87,7 +95,9 @@ def refusal(runner: Runner, error: Exception, *details: str) -> Result:
     return Result(runner.ours, "failed" if runner.ours else "skipped", reason=reason)
 
 
-def _errors(call: Call, want: Sequence[torch.Tensor], inference: bool) -> dict[str, float]:
+def _errors(
+    call: Call, want: Sequence[torch.Tensor], inference: bool, sample: Callable[[torch.Tensor], torch.Tensor]
+) -> dict[str, float]:
     with call.context():
         results = dict(zip(("out", "dq", "dk", "dv"), call.forward_backward(), strict=True))
         if inference:
@@ -95,7 +105,8 @@ def _errors(call: Call, want: Sequence[torch.Tensor], inference: bool) -> dict[s
                 results["out without gradients"] = call.forward()
     errors = {}
     for (name, got), right in zip(results.items(), (*want, want[0]), strict=False):
-        errors[name] = tile_error((got.transpose(1, 2) if call.heads_first else got).detach(), right)
+        rows_first = (got.transpose(1, 2) if call.heads_first else got).detach()
+        errors[name] = tile_error(sample(rows_first), right) if rows_first.isfinite().all() else math.inf
         # The allocator hands this memory to the next runner, which must not find the answer already in it.
         got.detach().fill_(math.nan)
     return errors

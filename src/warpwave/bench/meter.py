@@ -11,7 +11,7 @@ Work = Callable[[], object]
 CALLS_A_TURN = 5
 HOST_CALLS_A_TURN = 100  # Few enough that the driver's launch queue never fills and blocks the host.
 FLUSH_BYTES = 1 << 29  # Twice the largest last-level cache, the MI300X's.
-HEAD_START_CYCLES = 20_000_000  # About 10 ms.
+HEAD_START_CYCLES = (20_000_000, 80_000_000, 320_000_000)  # About 10, 40 and 160 ms: the first that is enough.
 
 
 class Meter:
@@ -26,13 +26,18 @@ class Meter:
         """The GPU's time alone, from a cold cache."""
         flush = torch.empty(FLUSH_BYTES, dtype=torch.int8, device=self.device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS_A_TURN)]
-        torch.cuda._sleep(HEAD_START_CYCLES)  # The host queues the whole turn meanwhile, so its time is not counted.
-        for start, end in events:
-            flush.zero_()
-            start.record()
-            work()
-            end.record()
-        torch.cuda.synchronize()
+        for cycles in HEAD_START_CYCLES:
+            torch.cuda._sleep(cycles)  # The host queues the whole turn meanwhile, so its time is not counted.
+            caught_up = False
+            for start, end in events:
+                flush.zero_()
+                start.record()
+                work()
+                end.record()
+                caught_up |= start.query()  # The GPU began before the call was queued, and may have waited for it.
+            torch.cuda.synchronize()
+            if not caught_up:
+                break
         return [start.elapsed_time(end) / 1e3 for start, end in events]
 
     def host_seconds(self, work: Work) -> list[float]:

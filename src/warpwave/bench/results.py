@@ -2,12 +2,15 @@
 
 import json
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 FORMAT_VERSION = 1
+FASTEST = "fastest"
+"""A peer that stands for the best of the others in its row."""
 
 
 @dataclass
@@ -36,6 +39,14 @@ class Row:
     def values(self, *, ours: bool) -> dict[str, float]:
         return {name: r.value for name, r in self.results.items() if r.ours == ours and r.value is not None}
 
+    def default(self) -> str:
+        """The backend that warpwave chose, or "" if it was not measured."""
+        return next((name for name, r in self.results.items() if r.ours and r.default), "")
+
+    def rivals(self) -> list[str]:
+        """The peers that ratios are taken against."""
+        return [FASTEST] if FASTEST in self.results else [name for name, r in self.results.items() if not r.ours]
+
 
 @dataclass
 class Report:
@@ -58,17 +69,27 @@ class Report:
         return list(dict.fromkeys(faults))
 
     def means(self) -> list[dict[str, Any]]:
-        """The geometric mean of ours / peer, over the cases that both ran."""
-        ratios = defaultdict(list)
+        """The geometric mean of ours / peer, over the cases that both ran.
+
+        Those of `bench mods` span the head dims, and have a backend "default" where cases differ in theirs.
+        """
+        ratios, mods = defaultdict(list), self.benchmark == "mods"
+        mixed = self._sections_of_mixed_defaults() if mods else set()
         for row in self.rows:
-            for backend, ours in row.values(ours=True).items():
-                for peer, theirs in row.values(ours=False).items():
-                    ratios[row.section, row.case["dim"], row.measure, row.unit, backend, peer].append(ours / theirs)
+            backends, peers, dim = row.values(ours=True), row.values(ours=False), None if mods else row.case["dim"]
+            if row.section in mixed and row.default() in backends:
+                backends["default"] = backends[row.default()]
+            for (backend, ours), peer in product(backends.items(), filter(peers.__contains__, row.rivals())):
+                ratios[row.section, dim, row.measure, row.unit, backend, peer].append(ours / peers[peer])
         keys = ("section", "dim", "measure", "unit", "backend", "peer")
         return [
             dict(zip(keys, key, strict=True), ratio=statistics.geometric_mean(r), worst=_worst(r, key[3]), cases=len(r))
             for key, r in ratios.items()
         ]
+
+    def _sections_of_mixed_defaults(self) -> set[str]:
+        defaults = {(row.section, row.default()) for row in self.rows if row.default()}
+        return {section for section, count in Counter(section for section, _ in defaults).items() if count > 1}
 
     def to_json(self) -> str:
         document = {"format_version": FORMAT_VERSION, **asdict(self), "means": self.means()}

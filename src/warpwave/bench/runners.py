@@ -1,6 +1,6 @@
 """The implementations that are compared: our backends and PyTorch's kernels, each bound to the inputs of a case."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import warpwave as ww
 from warpwave.bench.cases import Case, Inputs
+from warpwave.bench.meter import Work, take_turns
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,19 @@ class Call:
 class Runner(NamedTuple):
     name: str
     ours: bool
-    bind: Callable[[Case, Inputs], Call]
+    bind: Callable[[Any, Inputs], Call]  # of a case and its inputs
+
+
+def race(
+    calls: Mapping[str, Call], clock: Callable[[Work], list[float]], work_of: Callable[[Call], Work], rounds: int
+) -> dict[str, float]:
+    """Each call's seconds, taken in turns."""
+
+    def turn(call: Call, work: Work) -> list[float]:
+        with call.context():
+            return clock(work)
+
+    return take_turns({name: partial(turn, call, work_of(call)) for name, call in calls.items()}, rounds)
 
 
 def backend_runner(backend: str) -> Runner:
@@ -65,15 +78,20 @@ def varlen_peer() -> Runner:
     return Runner("flash", False, _bind_varlen)
 
 
-def _bind_backend(backend: str, case: Case, inputs: Inputs) -> Call:
+def backend_call(backend: str | None, inputs: Inputs, options: dict[str, Any]) -> Call:
+    """`ww.attention` on one backend, or with None on whichever it chooses."""
     q, k, v = leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+    default = backend in (None, ww.explain(q, k, v, **options).backend)
+    if not default:  # The default is called as users call it, so its host time includes choosing it.
+        options = options | {"backend": backend}
+    return Call(partial(ww.attention, q, k, v, **options), leaves, inputs.grad_out, default=default)
+
+
+def _bind_backend(backend: str, case: Case, inputs: Inputs) -> Call:
     options: dict[str, Any] = {"causal": case.causal}
     if case.packed:
         options.update(layout="thd", seqs=ww.Sequences(_cu_seqlens(case, inputs), max_length=max(case.lengths)))
-    default = ww.explain(q, k, v, **options).backend == backend
-    if not default:  # The default is called as users call it, so its host time includes choosing it.
-        options["backend"] = backend
-    return Call(partial(ww.attention, q, k, v, **options), leaves, inputs.grad_out, default=default)
+    return backend_call(backend, inputs, options)
 
 
 def _bind_sdpa(kernel: SDPBackend | None, case: Case, inputs: Inputs) -> Call:

@@ -23,11 +23,11 @@ def heading(report: Report) -> str:
 
 def row_lines(row: Row, previous: Row | None) -> str:
     """The row, under a new header if it opens a section."""
-    peers = [name for name, result in row.results.items() if not result.ours]
+    peers = row.rivals()
     ours, theirs = next(iter(row.values(ours=True).values()), None), row.values(ours=False)
     ratios = [f"{ours / theirs[peer]:.2f}" if ours is not None and peer in theirs else "-" for peer in peers]
     names = ["case", "measure", "unit", *row.results, *(f"vs {peer}" for peer in peers)]
-    widths = [29, 16, 8, *(max(8, len(name)) for name in names[3:])]
+    widths = [34, 16, 8, *(max(8, len(name)) for name in names[3:])]
     line = _line([row.label, row.measure, row.unit, *map(_cell, row.results.values()), *ratios], widths, 3)
     if previous is not None and previous.section == row.section:
         return line
@@ -39,10 +39,13 @@ def summary(report: Report) -> str:
     lines = []
     if means := [mean for mean in report.means() if mean["cases"] > 1]:
         names = ["section", "dim", "measure", "backend", "peer", "better", "ratio", "worst", "cases"]
-        widths = [8, 3, 16, 9, 9, 6, 5, 5, 5]
+        widths = [13, 3, 16, 9, 9, 6, 5, 5, 5]
         lines += ["", "## Geometric means", "", _header(names, widths, 6)]
         for mean in means:
-            cells = mean | {"better": "higher" if higher_is_better(mean["unit"]) else "lower"}
+            cells = mean | {
+                "better": "higher" if higher_is_better(mean["unit"]) else "lower",
+                "dim": mean["dim"] or "all",
+            }
             cells |= {key: f"{mean[key]:.3f}" for key in ("ratio", "worst")}
             lines.append(_line([str(cells[name]) for name in names], widths, 6))
     missing = defaultdict(list)

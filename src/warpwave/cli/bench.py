@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 SECTIONS = ("dense", "packed", "host", "memory", "compiles")
+MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -18,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
         def option(flag: str, default: Any, meaning: str, **how: Any) -> None:
             nargs = "+" if isinstance(default, tuple) else None
-            subparser.add_argument(flag, default=default, nargs=nargs, help=f"{meaning} ({_words(default)})", **how)
+            about = meaning if default is None else f"{meaning} ({_words(default)})"
+            subparser.add_argument(flag, default=default, nargs=nargs, help=about, **how)
 
         option("--output", "bench-results", "the folder for the results", type=Path, metavar="DIR")
         return option
@@ -30,13 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--dtype", "bf16", "the type of q, k and v", choices=DTYPES)
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
 
+    option = benchmark("mods", "masks, score mods, dropout and the like, beside FlexAttention and SDPA")
+    option("--only", MODS_SECTIONS, "the sections to run", choices=MODS_SECTIONS, metavar="SECTION")
+    option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
+    option("--jobs", None, "processes that compile ahead (as many as fit); 0 for none", type=_at_least(0), metavar="N")
+
     option = benchmark("step", "one LoRA training step of a model shaped like Llama-3-8B")
     option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
     option("--tokens", 8192, "the length of the sequence", type=_at_least(64), metavar="N")
 
 
 def run(args: argparse.Namespace) -> int:
-    return {"attention": _attention, "step": _step}[args.benchmark](args)
+    return {"attention": _attention, "mods": _mods, "step": _step}[args.benchmark](args)
 
 
 def _attention(args: argparse.Namespace) -> int:
@@ -45,18 +52,28 @@ def _attention(args: argparse.Namespace) -> int:
     from warpwave.bench.attention import AttentionBench
     from warpwave.bench.meter import Meter
     from warpwave.bench.record import record
-    from warpwave.runtime.backends import BACKENDS
 
-    for name in args.backends:
-        if name not in BACKENDS:
-            raise ValueError(f"--backends got {name!r}; the backends are {', '.join(BACKENDS)}")
-    meter = Meter()
-    backends = [name for name in BACKENDS if name in args.backends]
+    backends, meter = _backends(args), Meter()
     dtype = getattr(torch, DTYPES[args.dtype])
     bench = AttentionBench(meter, backends, sorted(set(args.dims)), sorted(set(args.lengths)), dtype)
     sections = {name: getattr(bench, name) for name in args.only}
     command = _command(args, "only", "dims", "lengths", "dtype", "backends")
     return record("attention", command, sections, meter.device, args.output)
+
+
+def _mods(args: argparse.Namespace) -> int:
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+
+    backends, meter = _backends(args), Meter()  # Before Dynamo takes seconds to import.
+    from warpwave.bench.mods import cases, sections, warm
+
+    args.output.mkdir(parents=True, exist_ok=True)  # An unusable folder should not cost the wait for compiles.
+    chosen = {name: cases.SECTIONS[name] for name in args.only}
+    jobs = warm.default_jobs(meter.device) if args.jobs is None else args.jobs
+    warm.warm(warm.tasks_of(chosen, backends, meter.device), jobs)
+    rows = {name: partial(sections.rows, meter, name, chosen[name], backends) for name in chosen}
+    return record("mods", _command(args, "only", "backends"), rows, meter.device, args.output)
 
 
 def _step(args: argparse.Namespace) -> int:
@@ -68,6 +85,16 @@ def _step(args: argparse.Namespace) -> int:
 
     sections = {"step": partial(step_rows, meter, args.layers, args.tokens)}
     return record("step", _command(args, "layers", "tokens"), sections, meter.device, args.output)
+
+
+def _backends(args: argparse.Namespace) -> list[str]:
+    """Fastest first."""
+    from warpwave.runtime.backends import BACKENDS
+
+    for name in args.backends:
+        if name not in BACKENDS:
+            raise ValueError(f"--backends got {name!r}; the backends are {', '.join(BACKENDS)}")
+    return [name for name in BACKENDS if name in args.backends]
 
 
 def _command(args: argparse.Namespace, *options: str) -> str:

@@ -1,0 +1,1 @@
+"""`warpwave bench mods`: attention variants beside FlexAttention and SDPA."""
