@@ -404,6 +404,9 @@ LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(("dot", "matmul", "__matmul__", "__rmatmul__"), _dot),
     **dict.fromkeys(("__bool__", "__contains__"), _AS_TRUTH),
     **dict.fromkeys(("item", "tolist", "__int__", "__float__", "__round__", "__trunc__"), _AS_NUMBER),
-    **dict.fromkeys(("__index__", "__hash__"), _AS_KEY),
+    **dict.fromkeys(("__index__", "__hash__", "__array__"), _AS_KEY),
+    "__len__": _refusal(
+        "makes a tensor of a score or an index, or takes its length. It acts as a tensor already: write `x.to(dtype)`"
+    ),
     "__setitem__": _refusal("assigns to an element; it may only read tensors. Write `torch.where(condition, x, y)`"),
 }

@@ -92,7 +92,7 @@ class Vector(Proxy):
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda *args: args[0].tape.call(name, args, {})
+    return lambda *args, **kwargs: args[0].tape.call(name, args, kwargs)
 
 
 for _name in LOWERINGS:
