@@ -31,7 +31,7 @@ def attend(
     with_lse: bool,
 ) -> Any:
     """The output, or (out, lse); differentiable."""
-    bare = indices is NO_INDICES and not extras
+    bare = indices is NO_INDICES and len(extras) == 0
     if _unobserved(q, k, v) and (bare or all(x is None or type(x) in _PLAIN for x in (*indices, *extras))):
         if extras:
             extras = tuple([x.resolve_neg() for x in extras])

@@ -50,7 +50,7 @@ def gather(
         masking, mask_shape = mask._mod, mask.shape
         named.append(("cells", mask._cells))
     elif callable(mask):
-        masking = trace_mask(mask)
+        masking = trace_mask(mask, device)
     elif mask is not None and not isinstance(mask, KeySpans):
         hint = "; pass its mask_mod to ww.block_mask" if hasattr(mask, "mask_mod") else ""
         raise TypeError(
@@ -58,7 +58,7 @@ def gather(
         )
     if score_mod is not None and not callable(score_mod):
         raise TypeError(f"score_mod must be a function f(score, b, h, q_idx, kv_idx), not {type(score_mod).__name__}")
-    scoring: tuple[Any, ...] = _NO_MOD if score_mod is None else trace_score(score_mod)
+    scoring: tuple[Any, ...] = _NO_MOD if score_mod is None else trace_score(score_mod, device)
     named += [("score_mod", x) for x in captured_on(device, scoring[3])]
     named += [("mask_fn", x.detach() if x.requires_grad else x) for x in captured_on(device, masking[3])]
     if dropout:

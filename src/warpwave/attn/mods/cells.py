@@ -28,9 +28,8 @@ def classify(
     on: Tensor, tensors: list[Tensor], text: str, ints: Sequence[int], floats: Sequence[float], shape: Sequence[int]
 ) -> Tensor:
     """(batch, heads, cells of queries, cells of keys), on the device of `on`; 1 along an axis that is not read."""
-    arrays = tuple(execute.array(x) for x in tensors)
+    cells, arrays = _new_cells(on, tensors, text, ints, floats, shape), tuple(map(execute.array, tensors))
     variant = Variant(" ".join(["mask_fn"] * len(arrays)), mask=text, mask_ints=(*ints,), mask_floats=(*floats,))
-    cells = on.new_empty(_shape(text, shape), dtype=torch.uint8)
     if cells.numel():
         _prepare(variant, arrays, Extent(*cells.shape[:2], *shape[2:]), on.device, backends.best_allowed())(
             cells, tensors
@@ -38,9 +37,14 @@ def classify(
     return cells
 
 
-@classify.register_fake
-def _(on: Tensor, tensors: Any, text: str, ints: Any, floats: Any, shape: Sequence[int]) -> Tensor:
+def _new_cells(on: Tensor, tensors: list[Tensor], text: str, ints: Any, floats: Any, shape: Sequence[int]) -> Tensor:
+    for x in tensors:
+        if x.device != on.device:
+            raise ValueError(f"a tensor captured by mask_fn is on device {x.device}; it must be on {on.device}")
     return on.new_empty(_shape(text, shape), dtype=torch.uint8)
+
+
+classify.register_fake(_new_cells)
 
 
 def _shape(text: str, shape: Sequence[int]) -> tuple[int, ...]:
