@@ -78,7 +78,8 @@ def rotate_launch(q: Array, k: Array, cos: Array, sin: Array, setting: Setting, 
         share,
         programs(q_shape, share),
     )
-    return Launch(rotary, programs(q_shape, share) + programs(k_shape, share), operands, spec, {"num_warps": 4})
+    warps = 2 if target.arch.startswith("gfx9") else 4  # CDNA's have 64 threads.
+    return Launch(rotary, programs(q_shape, share) + programs(k_shape, share), operands, spec, {"num_warps": warps})
 
 
 def _in_units(*arrays: Array) -> tuple[int, list[tuple[int, ...]]]:
