@@ -7,7 +7,7 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import Blocks, assert_right, poison, run
-from tests.attn.variants import inputs, ramps, slow_on_a_gpu
+from tests.attn.variants import inputs, ramps, slow_on_a_gpu, thinned
 
 BANDS = {
     "causal": lambda b, h, q_idx, kv_idx: q_idx >= kv_idx,
@@ -39,6 +39,9 @@ LOOKALIKES = {
     "fractional": lambda b, h, q_idx, kv_idx: q_idx - kv_idx > -2.5,
     "huge reach": lambda b, h, q_idx, kv_idx: (q_idx - kv_idx <= 2**32 + 1) & (kv_idx - q_idx <= 2**62),
     "huge gap": lambda b, h, q_idx, kv_idx: q_idx - kv_idx >= 2**32,
+    "heads alone": lambda b, h, q_idx, kv_idx: h == 0,
+    "queries alone": lambda b, h, q_idx, kv_idx: q_idx > 3,
+    "keys alone": lambda b, h, q_idx, kv_idx: kv_idx > 3,
     "always": lambda b, h, q_idx, kv_idx: q_idx >= q_idx,
 }
 
@@ -93,8 +96,7 @@ def test_a_window_and_alibi_beside_it_keep_their_own_diagonal(backend, device, a
     assert_right(q, k, v, mask=Blocks(BANDS["near"], None, None, q_len, kv_len), backend=backend, **options)
 
 
-@slow_on_a_gpu
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (10, None)}], ids=str)
+@thinned("options", [{}, {"causal": True}, {"window": (10, None)}], gpu=[{"causal": True}])
 def test_packed_sequences_whose_diagonals_differ(backend, device, ints, options):
     seqs, kv_seqs = (
         ww.Sequences(ints([0, 25, 25, 65])),

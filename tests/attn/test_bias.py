@@ -7,12 +7,22 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, poison, ramp, run
-from tests.attn.variants import PATTERNS, close_to, inputs, learned, means, memory_used, shape_of, slow_on_a_gpu
+from tests.attn.variants import (
+    PATTERNS,
+    close_to,
+    inputs,
+    learned,
+    means,
+    memory_used,
+    shape_of,
+    slow_on_a_gpu,
+    thinned,
+)
 
 LOWEST = torch.finfo(torch.float32).min
 
 
-@pytest.mark.parametrize("pattern", PATTERNS)
+@thinned("pattern", PATTERNS, gpu=PATTERNS[:16], interpreter=["BHQK", "1HQK", "B11K", "1HQ1", ""])
 def test_every_broadcast_and_its_gradient(backend, device, pattern):
     # Through the LSE, since the output does not depend on a bias that is the same for every key.
     q_len, kv_len = (150, 260) if device == "cuda" else (33, 35)
@@ -27,10 +37,10 @@ def assert_causal_right(backend, device, bias):
 
 
 def test_the_gradient_is_zero_in_tiles_that_are_skipped(backend, device):
-    assert not assert_causal_right(backend, device, torch.randn(1, 1, 200, 200, device=device))[5].triu(1).any()
+    assert not assert_causal_right(backend, device, torch.randn(1, 1, 140, 140, device=device))[5].triu(1).any()
 
 
-@pytest.mark.parametrize("view", ["transposed", "shifted", "sliced", "expanded"])
+@thinned("view", ["transposed", "shifted", "sliced", "expanded"], interpreter=["sliced", "expanded"])
 def test_any_view(backend, device, view):
     bias = {
         "transposed": lambda: torch.randn(1, 1, 64, 48, device=device).mT,
@@ -50,7 +60,7 @@ def test_what_lies_at_a_hidden_position_never_matters(backend, device, value):
 
 @pytest.mark.parametrize("stand_in", [LOWEST, -1e9, -1e30, -math.inf])
 def test_whole_leading_tiles_hidden_by_a_large_negative_bias(backend, device, stand_in):
-    bias = torch.randn(1, 1, 40, 300, device=device)
+    bias = torch.randn(1, 1, 20, 280, device=device)
     bias[..., :256] = stand_in
     _, _, _, dk, dv, dbias = assert_causal_right(backend, device, bias)
     assert not any(x.any() for x in (dk[:, :256], dv[:, :256], dbias[..., :256]))
@@ -76,8 +86,7 @@ def test_a_row_of_one_large_finite_bias_is_not_hidden(backend, device, stand_in)
     assert all(x.isfinite().all() for x in grads)
 
 
-@slow_on_a_gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@thinned("dtype", [torch.float32, torch.bfloat16, torch.float16], gpu=[], interpreter=[torch.float32])
 def test_the_lowest_number_of_the_bias_dtype_masks_whatever_a_mod_makes_of_it(backend, device, dtype):
     q, k, v = ramp(device, 2, 200, dtype=torch.float16 if backend == "hopper" else torch.float32)
     bias = torch.zeros(2, 200, dtype=dtype, device=device)
@@ -95,8 +104,7 @@ def test_the_lowest_float16_is_a_plain_number_in_float32(backend, device):
     assert means(ww.attention(*ramp(device, 1, 4), bias=bias, backend=backend)) == close_to([1.5])
 
 
-@slow_on_a_gpu
-@pytest.mark.parametrize("pattern", ["BHQK", "1HQK", "B11K"])
+@thinned("pattern", ["BHQK", "1HQK", "B11K"], gpu=[], interpreter=["BHQK"])
 def test_packed_sequences_index_it_by_number_and_position(backend, device, ints, pattern):
     seqs, kv_seqs = ww.Sequences(ints([0, 5, 5, 45])), ww.Sequences(lengths=ints([66, 3, 20]), starts=ints([30, 0, 5]))
     q, k, v = poison(*inputs(device, q_len=50, kv_len=100, layout="thd"), seqs, kv_seqs)

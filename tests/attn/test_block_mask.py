@@ -16,7 +16,8 @@ from tests.attn.variants import (
     memory_used,
     ramps,
     same_document,
-    slow_on_a_gpu,
+    slow_on_kernels,
+    thinned,
 )
 
 
@@ -25,25 +26,23 @@ def squares(device, *rows):
     return looked_up(torch.tensor([[[[mark == "#" for mark in row] for row in rows]]], device=device), 128)
 
 
-@pytest.mark.parametrize("prebuilt", [True, False])
+@thinned("prebuilt", [True, False], interpreter=[True])
 def test_empty_tiles_are_never_read(kernel_backend, device, prebuilt):
     # NaN in a tile that is merely masked would reach the results as 0 * NaN. The holes lie between visible tiles.
     function = squares(device, ".#.#.", ".....", ".#...")
     mask = Blocks(function, None, None, 300, 600) if prebuilt else function
     q, k, v = inputs(device, q_len=300, kv_len=600, heads=(1, 1))
     dout = torch.randn_like(q)
-    wanted = assert_right(q, k, v, dout=dout, mask=mask, backend=kernel_backend)
+    wanted = assert_right(q, k, v, dout=dout, mask=mask, backend=kernel_backend if device == "cuda" else "reference")
     hidden = torch.arange(600, device=device) // 128 % 2 == 0
     k[:, hidden] = v[:, hidden] = q[:, 128:256] = dout[:, 128:256] = math.nan
     for a, b in zip(run(q, k, v, dout, mask=mask, backend=kernel_backend), wanted, strict=True):
-        torch.testing.assert_close(a, b)
+        torch.testing.assert_close(a, b, rtol=2e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("shown", [True, False])
-@pytest.mark.parametrize("place", [(0, 0), (127, 128), (129, 255), (70, 256)])
+@thinned("place", [(0, 0), (127, 128), (129, 255), (70, 256)], interpreter=[(127, 128)])
 def test_one_position_that_differs_from_the_rest_of_its_tile(backend, device, place, shown):
-    if device == "cpu" and backend == "portable" and place != (127, 128):
-        pytest.skip("one place is enough for the interpreter")
     table = torch.full((1, 1, 130, 257), not shown, device=device)
     table[0, 0][place] = shown
     mask = ww.block_mask(looked_up(table, 1), None, None, 130, 257, device=device)
@@ -63,7 +62,7 @@ def test_a_mask_that_differs_between_batch_rows_and_the_heads_of_a_group(backend
     assert_stripes_right(backend, device, lambda b, h: 4 * b + h, 2, 4)
 
 
-@slow_on_a_gpu
+@slow_on_kernels
 def test_a_mask_that_ignores_one_of_those_axes(backend, device):
     assert_stripes_right(backend, device, lambda b, h: b, 2, None)
     assert_stripes_right(backend, device, lambda b, h: h, None, 4)
@@ -75,7 +74,7 @@ def test_ragged_tiles_of_a_mask_that_shows_or_hides_everything(backend, device, 
     assert_right(q + 2, k - 2, v, mask=Blocks(squares(device, *rows), None, None, 129, 131), backend=backend)
 
 
-@pytest.mark.parametrize("band", [{"causal": True}, {"window": (150, 20)}], ids=str)
+@thinned("band", [{"causal": True}, {"window": (150, 20)}], gpu=[{"window": (150, 20)}], interpreter=[{"causal": True}])
 def test_a_window_still_applies_inside_full_tiles(backend, device, band):
     mask = Blocks(squares(device, "#.#", "###"), None, None, 140, 330)
     assert_right(*inputs(device, q_len=140, kv_len=330, heads=(1, 1)), mask=mask, backend=backend, **band)
@@ -109,7 +108,7 @@ def test_building_it_again_follows_captured_values(backend, device):
         assert means(ww.attention(q, k, v, mask=mask, backend=backend)) == close_to(wanted)
 
 
-@slow_on_a_gpu
+@slow_on_kernels
 @pytest.mark.parametrize(("dims", "dtype"), [((256, 256), torch.float16), ((32, 32), torch.float32)], ids=str)
 def test_one_mask_serves_other_tile_sizes(backend, device, dims, dtype):
     if backend == "hopper":

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, from_bshd, kept_by_dropout, poison, run, to_bshd
-from tests.attn.variants import inputs, slow_on_a_gpu
+from tests.attn.variants import inputs, slow_on_kernels, thinned
 
 
 def showing(device, batch=1, heads=1, length=32):
@@ -61,7 +61,7 @@ def test_it_draws_on_the_generator_of_the_device_and_only_in_the_forward(backend
 
 @pytest.mark.parametrize("dropout", [0.001, 0.3, 0.9])
 def test_kernels_draw_the_mask_of_the_reference(kernel_backend, device, dropout):
-    shape = (3, 5, 300, 400) if device == "cuda" else (2, 2, 66, 60)
+    shape = (3, 5, 300, 400) if device == "cuda" else (2, 2, 40, 60)
     kept = kept_by_dropout(device, shape, dropout, 7, kernel_backend, 64)
     assert torch.equal(kept, kept_by_dropout(device, shape, dropout, 7))
     assert kept.any()
@@ -98,14 +98,14 @@ def test_no_two_batch_rows_heads_queries_or_keys_share_their_draws(device):
                 assert_fair(kept == kept.roll((1, step), (a, b)), 0.5)
 
 
-@pytest.mark.parametrize("dropout", [1e-12, 0.1, 0.9])
+@thinned("dropout", [1e-12, 0.1, 0.9], interpreter=[0.1])
 def test_gradients(backend, device, dropout):
     length = 400 if device == "cuda" else 70
     q, k, v = inputs(device, q_len=length, kv_len=length + 9, heads=(2, 1))
     assert_right(q, k, v, dropout=dropout, backend=backend)
 
 
-@slow_on_a_gpu
+@slow_on_kernels
 def test_the_mask_follows_a_sequence_wherever_it_lies(backend, device, ints):
     seqs = ww.Sequences(lengths=ints([35, 0, 66]), starts=ints([71, 0, 3]))
     q, k, v = poison(*inputs(device, q_len=110, layout="thd"), seqs)

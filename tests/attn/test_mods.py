@@ -19,6 +19,8 @@ from tests.attn.variants import (
     ramps,
     same_document,
     slow_on_a_gpu,
+    slow_on_kernels,
+    thinned,
     wavy,
 )
 
@@ -66,6 +68,16 @@ def test_nan_from_a_mod_under_every_other_kind_of_mask(backend, device, ints, hi
     assert_right(q, k, v, score_mod=Capturing(make, (learned(device, 8),)), backend=backend, **options)
 
 
+@pytest.mark.parametrize("stand_in", [-1e9, -1e30, torch.finfo(torch.float32).min])
+def test_whole_leading_tiles_hidden_by_a_large_negative_score(backend, device, stand_in):
+    table = torch.randn(1, 150, device=device)
+    table[:, :128] = stand_in
+    q, k, v = inputs(device, q_len=20, kv_len=150, heads=(1, 1))
+    assert not assert_right(q, k, v, score_mod=Capturing(key_table, (table.requires_grad_(),)), backend=backend)[4][
+        :, :128
+    ].any()
+
+
 @slow_on_a_gpu
 def test_a_mod_may_hide_keys_and_whole_rows_with_minus_infinity(backend, device):
     def score_mod(score, b, h, q_idx, kv_idx):
@@ -111,7 +123,7 @@ def test_integers_have_64_bits(backend, device):
     assert_right(*inputs(device), mask=mask, backend=backend)
 
 
-@slow_on_a_gpu
+@slow_on_kernels
 @pytest.mark.parametrize("align", ["bottom_right", "top_left"])
 def test_mods_get_the_sequences_number_the_query_head_and_plain_positions(backend, device, ints, align):
     seqs, kv_seqs = ww.Sequences(ints([0, 5, 5, 45])), ww.Sequences(lengths=ints([66, 3, 20]), starts=ints([30, 0, 5]))
@@ -137,7 +149,7 @@ def test_captured_numbers_are_read_anew_at_each_call(backend, device):
         assert_right(q, k, v, score_mod=score_mod, backend=backend)
 
 
-@pytest.mark.parametrize("heads", [(2, 2), (6, 2)])
+@thinned("heads", [(2, 2), (6, 2)], interpreter=[(2, 2)])
 def test_the_gradient_of_a_captured_table(backend, device, heads):
     q, k, v = inputs(device, batch=2 if device == "cuda" else 1, q_len=70, heads=heads)
     assert_right(q, k, v, score_mod=learned_key_table(device, heads[0], 70), backend=backend)
@@ -151,8 +163,7 @@ def test_only_a_captured_table_needs_a_gradient(backend, device):
     torch.testing.assert_close(source.grad, 2 * wanted.T)
 
 
-@slow_on_a_gpu
-@pytest.mark.parametrize("frozen", [0, 1])
+@thinned("frozen", [0, 1], gpu=[], interpreter=[0])
 def test_one_of_two_captured_tensors_is_frozen(backend, device, frozen):
     score_mod = learned_gated(device, 2)
     score_mod.tensors[frozen].requires_grad_(False)

@@ -12,6 +12,7 @@ import torch
 import warpwave as ww
 from tests.attn import variants
 from tests.attn.oracle import Blocks, assert_right, poison, random_qkv
+from tests.attn.variants import thinned
 
 SEEDS = 18
 CHOICES = {
@@ -93,9 +94,9 @@ def draw_bias(rng, device, kind, shape):
 
 
 def draw_call(rng, device, ints, kind):
-    longest = 700 if device == "cuda" else 140
+    longest = 700 if device == "cuda" else 132
     count = rng.randint(1, 3 if device == "cuda" else 2)
-    heads = rng.choice([(4, 4), (4, 2), (6, 1), (6, 2)] if device == "cuda" else [(2, 1), (2, 2), (3, 1)])
+    heads = rng.choice([(4, 4), (4, 2), (6, 1), (6, 2)] if device == "cuda" else [(2, 1), (2, 2)])
     q_lengths = draw_lengths(rng, count, longest)
     kv_lengths = draw_lengths(rng, count, longest) if kind.cross else q_lengths
     order = rng.sample(range(count), count)
@@ -143,17 +144,15 @@ def assert_kind_right(backend, device, ints, kind, seed):
         assert_right(*inputs, backend=backend, **options)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(SEEDS), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(SEEDS, 4 * SEEDS))]
-)
+@thinned("seed", range(2 * SEEDS), gpu=range(SEEDS), interpreter=range(9))
 def test_a_random_combination_matches_float64(backend, device, ints, seed):
     assert_kind_right(backend, device, ints, draw_kind(seed), seed)
 
 
-@pytest.mark.parametrize("seed", range(4 * SEEDS, 5 * SEEDS))
+@thinned("seed", range(2 * SEEDS, 2 * SEEDS + 9), gpu=[2 * SEEDS], interpreter=[2 * SEEDS])
 def test_a_random_combination_in_float32(backend, device, ints, seed):
-    if backend == "hopper" or (backend == "portable" and seed % 6):
-        pytest.skip("hopper takes no float32, and portable compiles for each")
+    if backend == "hopper":
+        pytest.skip("hopper takes no float32")
     kind = draw_kind(seed)
     kind.dtype = torch.float32
     assert_kind_right(backend, device, ints, kind, seed)

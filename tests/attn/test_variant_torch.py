@@ -7,7 +7,15 @@ from torch.utils.checkpoint import checkpoint
 
 import warpwave as ww
 from tests.attn.oracle import with_gradients
-from tests.attn.variants import document_ids, inputs, key_table, same_document, slow_on_a_gpu
+from tests.attn.variants import (
+    document_ids,
+    inputs,
+    key_table,
+    same_document,
+    slow_in_the_interpreter,
+    slow_on_a_gpu,
+    slow_on_kernels,
+)
 
 pytestmark = pytest.mark.real_buffers
 
@@ -61,6 +69,7 @@ class Calls(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+@slow_in_the_interpreter
 @pytest.mark.parametrize("options", ["everything", "dropout"])
 def test_opcheck(backend, device, options):
     tensors = operands(device, 9)
@@ -103,7 +112,7 @@ def test_a_block_mask_in_compiled_code(backend, device, built):
         assert_all_close(got, results(attend, tensors))
 
 
-@slow_on_a_gpu
+@slow_on_kernels
 def test_compiled_code_follows_python_numbers(backend, device):
     def attend(x, gain, reach, softcap):
         score_mod = lambda score, b, h, q_idx, kv_idx: score * gain  # noqa: E731
@@ -129,6 +138,7 @@ def test_meta_tensors():
     assert [x.shape for x in results(everything(None), tensors)[2:]] == [x.shape for x in tensors]
 
 
+@slow_in_the_interpreter
 @pytest.mark.parametrize("mapped", [(0,), (3, 4), (5,)], ids=["queries", "sinks and bias", "captured table"])
 def test_vmap_equals_a_loop(backend, device, mapped):
     attend, tensors = everything(backend), operands(device)
@@ -143,6 +153,7 @@ def test_vmap_equals_a_loop(backend, device, mapped):
     assert_all_close(*(with_gradients(f, *tensors[:3], dout, learned=tensors[3:]) for f in (vmapped, looped)))
 
 
+@slow_in_the_interpreter
 def test_vmap_over_a_tensor_that_a_mask_captures(backend, device):
     q, k, v = inputs(device, q_len=20)
     attend = lambda ids: ww.attention(q, k, v, mask=same_document(ids), backend=backend)  # noqa: E731
@@ -150,6 +161,7 @@ def test_vmap_over_a_tensor_that_a_mask_captures(backend, device):
     assert torch.equal(torch.vmap(attend)(ids), torch.stack([attend(x) for x in ids]))
 
 
+@slow_in_the_interpreter
 def test_per_sample_gradients_of_shared_sinks_bias_and_table(backend, device):
     q, *rest = operands(device)
     loss = lambda *x: everything(backend)(*x)[0].float().square().sum()  # noqa: E731
@@ -180,6 +192,7 @@ def test_autocast_rounds_q_k_and_v_alone(backend, device):
     assert_all_close(got[2:], (x.float() for x in wanted[2:]))
 
 
+@slow_in_the_interpreter
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(backend, device, reentrant):
     def gradients(attend):
@@ -192,6 +205,7 @@ def test_checkpointing(backend, device, reentrant):
     assert_all_close(recomputed, gradients(everything(backend)))
 
 
+@slow_on_a_gpu
 def test_saved_tensors_may_come_back_with_other_strides(backend, device):
     flip = lambda x: x.permute(*reversed(range(x.ndim)))  # noqa: E731
     tensors = operands(device)

@@ -10,13 +10,29 @@ import warpwave as ww
 from tests.attn.oracle import Capturing, ramp, random_qkv
 
 DIMS = (64, 64)
-PATTERNS = ["".join(axes) for axes in itertools.product("B1", "H1", "Q1", "K1")] + ["HQK", "QK", "K"]
+PATTERNS = ["".join(axes) for axes in itertools.product("B1", "H1", "Q1", "K1")] + ["HQK", "QK", "K", ""]
 """Every way to broadcast to (B, H, Lq, Lk)."""
 
 
-def slow_on_a_gpu(test):
-    """For a test that compiles kernels of its own to check what the interpreter shows as well."""
-    return pytest.mark.slow(test) if torch.cuda.is_available() else test
+def _cases(name, values, quick):
+    """Each value on each backend. The kernels take those outside `quick` among the slow tests."""
+    cases = [
+        pytest.param(backend, *value, marks=() if backend == "reference" or value in quick else pytest.mark.slow)
+        for backend in ("reference", "portable", "hopper")
+        for value in values
+    ]
+    return pytest.mark.parametrize(("backend", *name), cases, indirect=["backend"])
+
+
+def thinned(name, values, *, gpu=None, interpreter=None):
+    """Like `parametrize`. A GPU pays for each compile and the interpreter for each tile, so each may take a few."""
+    quick = gpu if torch.cuda.is_available() else interpreter
+    return _cases([name], [(x,) for x in values], [(x,) for x in (values if quick is None else quick)])
+
+
+slow_on_a_gpu = _cases([], [()], [] if torch.cuda.is_available() else [()])
+slow_in_the_interpreter = _cases([], [()], [()] if torch.cuda.is_available() else [])
+slow_on_kernels = _cases([], [()], [])
 
 
 def shape_of(pattern, *sizes):
