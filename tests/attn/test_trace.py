@@ -147,7 +147,7 @@ OPERATIONS = [
     b.new_ones((), dtype=torch.bool) + s.new_zeros(()) + s.new_full((), 0.5) + i.new_tensor(3)
     torch.where(i > j, s, torch.finfo(s.dtype).min)
     s * np.float32(1.5) + np.int64(3) * i + (np.float64(2.5) - s)
-    torch.ops.aten.tanh(s)
+    torch.ops.aten.tanh(s) + s.new_tensor([0.5, 2, 3])[h]
     s * slopes[h] + table[h, i - j] + table[0, j] + table[-1, -j] + table[h, 3] + slopes[1] * gain + single * i
     embedding(i + j)[..., 1] + F.embedding(j, table.T)[..., 2]
     table[h, ids[b, i]] + (ids[b, i] == ids[b, j]) + (flags[i] & ~flags[j]) + table.shape[1] - i
@@ -171,6 +171,9 @@ OF_ONE_POSITION = {
     "(s * short[h]).tanh().mean() + short[h].amax() + short[h].min() + (slopes * i).sum() + (2 * short[h])[1]": (
         "(s[..., None] * short[h]).tanh().mean(-1) + short[h].amax(-1) + short[h].amin(-1) + slopes.sum() * i"
         " + 2 * short[h, 1]"
+    ),
+    "(pairs[:, :1][i] == j.unsqueeze(-1)).any(-1) + single[0] @ short[:, :1][h]": (
+        "(pairs[i, 0] == j) + single[0, 0] * short[h, 0]"
     ),
     "s + s.dim() + short[h].size(0) + short[h].shape[-1]": "s + 8",
 }
@@ -406,6 +409,7 @@ REFUSALS = {
     "changes a tensor in place": ["x = torch.zeros(()); x.add_(i); x"],
     "assigns to an element": ["x = torch.zeros(3); x[h] = 1; i"],
     "converts to torch.(complex64|float8)": ["i.to(torch.complex64)", "i.to(torch.float8_e4m3fn)"],
+    "converts to 'torch.FloatTensor'; give a dtype": ["i.type('torch.FloatTensor')"],
     "reads a tensor of torch.complex64": ["torch.ones(3, dtype=torch.complex64)[h]"],
     "rounding_mode='up'": ["i.div(2, rounding_mode='up')"],
     r"padding_idx.* `embedding\.weight": ["F.embedding(i, table, padding_idx=0)[h]"],
@@ -601,6 +605,24 @@ def test_a_compiled_call_follows_the_numbers_that_a_mod_closes_over(device):
     compiled, q = torch.compile(attend, fullgraph=True, backend="aot_eager"), torch.randn(1, 9, 1, 16, device=device)
     for slope, reach in ((0.5, 2), (-0.25, 3), (0.125, 5)):
         torch.testing.assert_close(compiled(q, slope, reach), attend(q, slope, reach))
+
+
+@pytest.mark.real_buffers
+@pytest.mark.parametrize("strict", [False, True])
+def test_mods_are_exported(strict, device):
+    def score_mod(s, b, h, i, j):
+        s /= 2
+        return s - (7 // (j + 1) + i % 3) * (~(i > 4) & (2 < j))  # noqa: SIM300
+
+    class Layer(Relative):
+        def forward(self, q):
+            def learned(s, b, h, i, j):
+                return score_mod(s, b, h, i, j) + self.buckets.weight[j, h]
+
+            return ww.attention(q, q, q, score_mod=learned, backend="reference")
+
+    layer, q = Layer().to(device), torch.randn(1, 9, 2, 16, device=device)
+    torch.testing.assert_close(torch.export.export(layer, (q,), strict=strict).module()(q), layer(q))
 
 
 @pytest.mark.real_buffers

@@ -15,12 +15,19 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as _unchecked
 from torch.overrides import TorchFunctionMode
 
+from warpwave.attn.mods.functions import LOWERINGS
 from warpwave.attn.mods.proxy import Proxy, Value, name_of, tapes_in
 from warpwave.attn.mods.tape import Tape
 
 # Dynamo does a few things without asking the mode, and their results must not pass for captured tensors. So a value is
 # dressed in this shape plus an axis that numbers it, and a row lies on the meta device.
 _MARK = (0,) * 7
+# Under torch.export the mode is given the functions of `operator`, in the place of the tensors' methods.
+_OPERATORS = {
+    name: dunder
+    for name in operator.__all__
+    if name not in LOWERINGS and (dunder := f"__{name.rstrip('_')}__") in (*LOWERINGS, "__getitem__")
+}
 
 
 class Disguise(TorchFunctionMode):
@@ -40,10 +47,11 @@ class Disguise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        bare, named = self._undress(args), {name: self._undress(x) for name, x in kwargs.items()}
+        bare, named = self._undress(args), {key: self._undress(x) for key, x in kwargs.items()}
         if not tapes_in([*bare, *named.values()]):
             return func(*args, **kwargs)
-        result = self.tape.call(name_of(func), bare, named)
+        name = f"{name_of(func)}"  # Formatted, since in torch 2.11 Dynamo cannot hash the bare name of a builtin.
+        result = self.tape.call(_OPERATORS.get(name, name), bare, named)
         return self._dress(result) if isinstance(result, Proxy) else result
 
     def _dress(self, x: Any) -> Tensor:

@@ -190,6 +190,8 @@ def _to(t: Tape, input: Any, *args: Any, **kwargs: Any) -> Value:
     for x in (*args, *kwargs.values()):
         if isinstance(x, torch.dtype):
             return _cast(t, input, x)
+        if isinstance(x, str) and x.startswith("torch."):
+            t.refuse(f"converts to {x!r}; give a dtype, as in `x.to(torch.float32)`")
         if not (x is None or isinstance(x, (torch.device, torch.memory_format, str, int))):
             return _cast(t, input, x.dtype)
     return _same(t, input)
@@ -207,6 +209,12 @@ def _same(t: Tape, input: Any, *ignored: Any, **named: Any) -> Value:
 
 def _full_like(t: Tape, input: Any, fill_value: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Value:
     return _cast(t, fill_value, input.dtype if dtype is None else dtype)
+
+
+def _new_tensor(t: Tape, input: Any, data: Any, *, dtype: torch.dtype | None = None, **placement: Any) -> Any:
+    if isinstance(data, (list, tuple)):
+        return torch.tensor(data, dtype=input.dtype if dtype is None else dtype, device=t.device)
+    return _full_like(t, input, data, dtype=dtype)
 
 
 def _filled(number: int) -> Lowering:
@@ -389,7 +397,7 @@ LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(("ones_like", "new_ones"), _filled(1)),
     "full_like": _full_like,
     "new_full": lambda t, input, size, fill_value, **options: _full_like(t, input, fill_value, **options),
-    "new_tensor": lambda t, input, data, **options: _full_like(t, input, data, **options),
+    "new_tensor": _new_tensor,
     "size": lambda t, input, dim=None: input.shape if dim is None else input.shape[dim],
     "dim": lambda t, input: len(input.shape),
     "embedding": _embedding,

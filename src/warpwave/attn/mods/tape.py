@@ -30,6 +30,7 @@ class Tape:
         self.ints: list[Any] = []
         self.floats: list[Any] = []
         self.tensors: list[Tensor] = []
+        self.flattened = False  # Whether a row of one element has been taken for a value, which may then be reduced.
 
     def refuse(self, cause: str) -> NoReturn:
         raise TypeError(f"{self.name} {cause}") from None
@@ -78,8 +79,7 @@ class Tape:
         row = self.row(x)
         if any(size != 1 for size in row.shape):
             self._too_few_indices(row)
-        if isinstance(x, Vector):
-            return self.value(x.items[0])
+        self.flattened |= len(row.shape) > 0
         return self._load(row.tensor, [self.literal(0) if index is None else index for index in row.indices])
 
     def apply(self, op: str, *operands: Any) -> Value:
@@ -137,6 +137,8 @@ class Tape:
         """The elements along the one axis that is left."""
         if isinstance(x, Vector):
             return x.items
+        if isinstance(x, Value) and self.flattened:
+            return [x]
         if not isinstance(x, (Tensor, Row)):
             self.refuse("loops over a single value, or reduces one. Its arguments are scalars: it sees no other score")
         row = self.row(x)
