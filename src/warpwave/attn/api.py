@@ -104,7 +104,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     indices = _indices(given["seqs"], given["kv_seqs"], mask)
     problem = execute.describe(q, k, v, indices, normal._replace(variant=variant), extras)
     if given["rotary"] is not None:
-        check_rotary(given["rotary"], problem)
+        check_rotary(given["rotary"], problem, q.device)
     return make_plan(problem, queue_of(q.device).target, best_allowed())
 
 

@@ -146,7 +146,14 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(constants: Constants, *tensors: Any) -> tuple[Tensor, ...]:
         settings = ops.pack(tensors[7 : 7 + EXTRAS], tensors[7 + EXTRAS :], constants.options)
-        return tuple(ops.backward(*tensors[:7], *settings))
+        if not any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in tensors[5:7]):
+            return tuple(ops.backward(*tensors[:7], *settings))
+        if settings[EXTRAS]:
+            raise NotImplementedError(
+                "is_grads_batched does not work with dropout, ALiBi, sinks, bias or captured tensors; "
+                "use torch.func.vmap or torch.func.jacrev"
+            )
+        return ops.backward_without_extras(*tensors[:7], *settings[:EXTRAS], *settings[EXTRAS + 1 :])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

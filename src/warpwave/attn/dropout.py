@@ -2,7 +2,7 @@
 
 Each block of 16 queries by 16 keys has eight words of 32 bits, one bit a weight, laid out so that a thread of a matrix
 instruction needs few of them, whether its rows are queries or keys. With q0 to q3 and k0 to k3 the low bits of the
-positions, a weight's word is picked by (q2, q1, k2) and its bit by (q0, k1, q3, k3, k0).
+positions, a weight's word is picked by (q2, q1, k2) and its bit by (k0, q0, ~k1, ~k3, ~q3).
 
 A word takes two calls of Philox4x32-7, with key 0 and the counter
 (word column, 2 * word row + call, seed[0] + head, seed[1] + sequence). Bit i of their eight results gives weight i
@@ -22,13 +22,14 @@ _WORD = 2**32 - 1
 
 
 class Rate(NamedTuple):
-    digits: int  # the first eight binary digits of the rate
+    digits: tuple[int, ...]  # the first eight binary digits of the rate, last first, each filling a word
     rest: int  # the next 24
     rescale: float  # of the weights that stay
 
     @classmethod
     def of(cls, rate: float) -> "Rate":
-        return cls(*divmod(min(round(rate * 2**32), _WORD), 2**24), 1 / (1 - rate))
+        first, rest = divmod(min(round(rate * 2**32), _WORD), 2**24)
+        return cls(tuple(-(first >> digit & 1) for digit in range(8)), rest, 1 / (1 - rate))
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -52,8 +53,8 @@ def kept(seed: Tensor, rate: Rate, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: 
     streams = ((seed[:1] + h) & _WORD, (seed[1:] + b) & _WORD)
     words = [word for call in range(2) for word in philox(columns, 2 * rows + call, *streams)]
     dropped = -(((words[0] * KEY_STEPS[0] & _WORD) >> 8) < rate.rest).long()
-    for digit, word in enumerate(words):
-        dropped = dropped | word if rate.digits >> digit & 1 else dropped & word
+    for digit, word in zip(rate.digits, words, strict=True):
+        dropped = dropped | word if digit else dropped & word
     column = (kv_idx >> 4 << 1) | (kv_idx >> 2 & 1)
-    bit = ((q_idx & 1) << 4 | (q_idx & 8) >> 1) | ((kv_idx & 2) << 2 | (kv_idx & 8) >> 2 | kv_idx & 1)
+    bit = ((q_idx & 1) << 3 | (~q_idx & 8) >> 3) | ((kv_idx & 1) << 4 | (~kv_idx & 2) << 1 | (~kv_idx & 8) >> 2)
     return (dropped.gather(-1, column.expand(*dropped.shape[:-1], -1)) >> bit & 1) == 0

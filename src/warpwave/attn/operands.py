@@ -43,6 +43,7 @@ class Spec:
     mask: Any = None
     scatter: Any = None
     sloped: bool = False  # whether the score function has a derivative other than 1
+    additive: bool = False  # whether it only adds to the scores
     scaled: bool = False  # whether it scales the scores itself
     unbounded: bool = False  # whether it may then return something like -1e9 to stand for a mask
     dropout: bool = False

@@ -67,6 +67,17 @@ def backward(
     return list(backend.backward(q, k, v, out, lse, dout, dlse, indices, extras))
 
 
+@torch.library.custom_op(
+    "warpwave::attention_backward_without_extras",
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, "
+    f"{_SETTINGS.replace('Tensor[] extras, ', '')}) -> (Tensor, Tensor, Tensor)",
+)
+def backward_without_extras(*args: Any) -> tuple[Tensor, ...]:
+    """For `is_grads_batched`, whose loop over an op takes no list of tensors."""
+    return tuple(backward(*args[: 7 + EXTRAS], [], *args[7 + EXTRAS :]))
+
+
 @forward.register_fake
 def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     problem = execute.describe(q, k, v, *unpack(rest))

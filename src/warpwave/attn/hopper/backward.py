@@ -17,7 +17,7 @@ from warpwave.attn.hopper import copies, dropout, pipeline
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import lists, ranges, schedule, sequence, variation
+from warpwave.attn.tiles import lists, ranges, schedule, sequence, softmax, variation
 from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
@@ -268,38 +268,49 @@ def _visit(
     SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
     QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
     at, ds_at = visit.at, visit.ds_at
-    kv_idx = visit.kv_first + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))[:, None]
-    site = Site(visit.tile, visit.head, visit.q_first + gl.arange(0, SPEC.block_q, QUERY)[None, :], kv_idx)
+    q_idx = pipeline.positions(visit.q_first, SPEC.block_q, 1, SCORES)
+    site = Site(visit.tile, visit.head, q_idx, pipeline.positions(visit.kv_first, GROUP_ROWS, 0, SCORES))
+    # The mask, and a mod that only adds, are the product's addend, and so are made while the scores' registers are free.
+    AHEAD: gl.constexpr = SPEC.score is None or SPEC.additive
     mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
-    # Where no mod would undo it, the mask is the product's addend, and so is made while the scores' registers are free.
-    ADDEND: gl.constexpr = EDGE and not SPEC.scaled
-    if ADDEND:
+    if SPEC.additive:
+        mask = variation.addend(mask, site, varied, sizes, SPEC)
+    if AHEAD and EDGE:
         mask = gl.where(variation.seen_from_keys(site, spans, varied, sizes, SPEC), mask, float("-inf"))
     q, dout = shared.q.index(at.slot), shared.dout.index(at.slot)
     pipeline.wait(shared.q_ring, at)
-    s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=ADDEND, is_async=True)
-    lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
+    s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=(AHEAD and EDGE) or SPEC.additive, is_async=True)
+    if AHEAD and not SPEC.dropout:
+        lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
     if _roomy(SPEC):
         dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
     if SPEC.dropout:
         words = dropout.draw(visit.q_first, visit.kv_first, visit.streams, varied.numbers.rate, SPEC.block_q, True)
     s = warpgroup_mma_wait(1 if _roomy(SPEC) else 0, deps=[s_next])
-    p, sloped = variation.weights(s, lse_log2, site, varied, sizes, q.dtype, SPEC)
-    if EDGE and not ADDEND:
+    if SPEC.dropout or not AHEAD:  # Until now there were no registers for it.
+        lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
+    if AHEAD:
+        scale_log2 = sizes.scale_log2 * sizes.scale if SPEC.scaled else sizes.scale_log2
+        p = softmax.weights(s, lse_log2, scale_log2, q.dtype, SPEC.unbounded)
+        sloped = p
+    else:
+        p, sloped = variation.weights(s, lse_log2, site, varied, sizes, q.dtype, SPEC)
+    if EDGE and not AHEAD:
         seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
         p, sloped = gl.where(seen, p, 0.0), gl.where(seen, sloped, 0.0)
-    if SPEC.dropout:
-        p = gl.where(dropout.kept(words, p, True), p, 0.0)
+    p = pipeline.narrow(p, q.dtype)
+    p_left = gl.convert_layout(
+        dropout.apply(p, words, True) if SPEC.dropout else p, pipeline.left_operand(SPEC.v_width)
+    )
+    if not _roomy(SPEC) or SPEC.dropout:
+        sloped = pipeline.narrow(sloped, q.dtype)
 
     if _roomy(SPEC):
         _acquire_ds(shared, ds_at)
         delta = shared.delta.index(at.slot).load(QUERY)[None, :]
         dp = warpgroup_mma_wait(0, deps=[dp_next])
-        p_left = gl.convert_layout(p.to(q.dtype), pipeline.left_operand(SPEC.v_width))
         dv = warpgroup_mma(p_left, dout, dv, is_async=True)
     else:  # Beside dk and dv there is no room for two float32 tiles, so the weights are narrowed before dp is made.
-        p, sloped = _narrow(p, q.dtype), _narrow(sloped, q.dtype)
-        p_left = gl.convert_layout(p, pipeline.left_operand(SPEC.v_width))
         if SPEC.sloped or SPEC.dropout:  # Nor for dp beside two narrow ones.
             dv = warpgroup_mma(p_left, dout, dv, is_async=True)
             _acquire_ds(shared, ds_at)
@@ -313,13 +324,11 @@ def _visit(
             dp = warpgroup_mma_wait(1, deps=[dp_next])
         delta = shared.delta.index(at.slot).load(QUERY)[None, :]
     if SPEC.dropout:
-        difference = gl.where(dropout.kept(words, dp, True), variation.rescaled(dp, varied, SPEC) - delta, delta * -1.0)
-    else:
-        difference = dp - delta
+        dp = variation.rescaled(dropout.apply(dp, words, True), varied, SPEC)
     if sloped.dtype == gl.bfloat16:  # Widening the weights again would spill. In float16 the difference could overflow.
-        ds = sloped * _narrow(difference, q.dtype)
+        ds = sloped * pipeline.narrow(dp - delta, q.dtype)
     else:
-        ds = (sloped.to(gl.float32) * difference).to(q.dtype)
+        ds = softmax.score_gradient(sloped.to(gl.float32), dp, delta).to(q.dtype)
 
     ds_left = gl.convert_layout(ds, pipeline.left_operand(SPEC.qk_width))
     dk_next = warpgroup_mma(ds_left, q, dk, is_async=True)
@@ -339,13 +348,6 @@ def _visit(
 def _acquire_ds(shared: Shared, at: Cursor) -> None:
     if shared.ds is not None:
         pipeline.acquire(shared.ds_ring, at)
-
-
-@gluon.jit
-def _narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """`x.to(DTYPE)` in pairs. LLVM converts one value at a time, far more slowly, if the result is widened again."""
-    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(CONVERT, "=r,r,r", [x], dtype=DTYPE.value, is_pure=True, pack=2)
 
 
 @gluon.jit

@@ -160,9 +160,12 @@ def _attend(
         hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
         lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
         at = _skip(shared, at, loaded_hi - hi)
-        rows = Queries(tile, head, q_idx[:, None], bounds, blocks)
-        # With q in registers, each product of scores reads a third less shared memory.
-        q = shared.q.index(q_at.slot * GROUPS + GROUP).load(pipeline.left_operand(SPEC.block_kv))
+        rows = Queries(
+            tile, head, pipeline.positions(first, GROUP_ROWS, 0, pipeline.accumulator(SPEC.block_kv)), bounds, blocks
+        )
+        q = shared.q.index(q_at.slot * GROUPS + GROUP)
+        if not (SPEC.unbounded and SPEC.v_width > 64):  # Such a mod may well need the registers.
+            q = q.load(pipeline.left_operand(SPEC.block_kv))  # Each product then reads a third less shared memory.
 
         kv_first = lists.block(hi - 1, tile, head, varied, SPEC) * SPEC.block_kv
         s_next = _start_scores(q, shared, at, SPEC)
@@ -174,9 +177,7 @@ def _attend(
         state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
         s = _modified(s, hi - 1, kv_first, rows, spans, varied, sizes, SPEC)
         state, s, _ = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
-        if SPEC.dropout:
-            s = gl.where(dropout.kept(words, s, False), s, 0.0)
-        p = gl.convert_layout(s.to(shared.v.dtype), pipeline.left_operand(SPEC.v_width))
+        p = _as_operand(s, words if SPEC.dropout else None, shared.v.dtype, SPEC)
         acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
         for n in range(1, hi - lo):
             # This block's scores are issued ahead of the product of the last one's weights and values.
@@ -190,11 +191,9 @@ def _attend(
             pipeline.release(shared.k_ring, at)
             s = _modified(s, hi - 1 - n, kv_first, rows, spans, varied, sizes, SPEC)
             state, s, rescale = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
-            if SPEC.dropout:
-                s = gl.where(dropout.kept(words, s, False), s, 0.0)
             acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
             pipeline.release(shared.v_ring, last)
-            p = gl.convert_layout(s.to(shared.v.dtype), pipeline.left_operand(SPEC.v_width))
+            p = _as_operand(s, words if SPEC.dropout else None, shared.v.dtype, SPEC)
             acc = _scale_rows(acc, rescale)
         acc_last = _start_values(p, acc, shared, at)
         pipeline.release(shared.q_ring, q_at)
@@ -226,6 +225,12 @@ def _start_values(p: gl.tensor, acc: gl.tensor, shared: Shared, at: Cursor) -> g
 
 
 @gluon.jit
+def _as_operand(p: gl.tensor, words: gl.tuple, DTYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    p = dropout.apply(pipeline.narrow(p, DTYPE), words, False) if SPEC.dropout else p.to(DTYPE)
+    return gl.convert_layout(p, pipeline.left_operand(SPEC.v_width))
+
+
+@gluon.jit
 def _scale_rows(x: gl.tensor, by: gl.tensor) -> gl.tensor:
     return x * gl.convert_layout(by, gl.SliceLayout(1, x.type.layout))[:, None]
 
@@ -242,13 +247,29 @@ def _modified(
     SPEC: gl.constexpr,
 ) -> gl.tensor:
     """A block's scores after the mod and the masks."""
-    kv_idx = kv_first + gl.arange(0, SPEC.block_kv, gl.SliceLayout(0, s.type.layout))[None, :]
+    kv_idx = pipeline.positions(kv_first, SPEC.block_kv, 1, pipeline.accumulator(SPEC.block_kv))
     site = Site(rows.tile, rows.head, rows.q_idx, kv_idx)
     s, _slope = variation.modified(s, site, varied, sizes, SPEC)
     if (rank < rows.blocks.full_lo) | (rank >= rows.blocks.full_hi):
-        seen = scores.visible(rows.bounds[0], rows.bounds[1], kv_idx, rows.tile, spans, SPEC)
+        seen = _columns_before(rows.bounds[1], kv_idx)
+        if SPEC.left or spans.first is not None:
+            seen &= ~_columns_before(rows.bounds[0], kv_idx)
+        each = gl.arange(0, SPEC.block_kv, gl.SliceLayout(0, s.type.layout))[None, :]
+        seen = (seen & (1 << ((each & ~7) // 4 + (each & 1)))) != 0
+        if spans.valid is not None:
+            seen &= scores.is_valid(kv_idx, rows.tile, spans)
         s = gl.where(variation.allowed(seen, site, varied, SPEC), s, float("-inf"))
     return s
+
+
+@gluon.jit
+def _columns_before(end: gl.tensor, kv_idx: gl.tensor) -> gl.tensor:
+    """A bit for each of a thread's 32 columns, set if it lies before `end`. One instruction tests seven of them."""
+    each = gl.arange(0, kv_idx.shape[1], gl.SliceLayout(0, kv_idx.type.layout))[None, :]
+    ahead = gl.maximum(end - (kv_idx - (each & ~6)), 0)
+    count = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
+    # Unlike LLVM's shift, this one may be by 32 or more.
+    return ~gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [count], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -64,7 +64,7 @@ def scatter_code(problem: Problem, target: Target) -> Code:
             if argument not in writer[load].varies:
                 terms = writer.let(f"tl.sum({terms}, {axis}, keep_dims=True)")
         offset, inside = writer.address(node, contiguous_strides(problem.extras[node.value].shape))
-        at = writer.let(f"gradients[{node.value}] + (tl.zeros({terms}.shape, tl.int32) + {offset})")
+        at = writer.let(f"gradients[{node.value}]{offset} + tl.zeros({terms}.shape, tl.int32)")
         wanted = " & ".join([f"({terms} != 0)", *inside])
         atomic = f"tl.atomic_add({at}, {terms}, mask={wanted}, sem='relaxed')"
         writer.lines.append(atomic if node.value in summed else f"tl.store({at}, {terms}, mask={wanted})")

@@ -57,6 +57,10 @@ class Program(NamedTuple):
                 return LinearTerm(sign, factor, distance)
         return None
 
+    def additive(self) -> bool:
+        """Whether the new score is the old plus something that does not depend on it."""
+        return self.score is not None and _only_adds(self.graph, self.score)
+
     def scales_scores(self) -> bool:
         """Whether emitted code returns scaled scores, and not products that the softmax is still to scale."""
         return self.score is not None and self.linear_term() is None
@@ -115,9 +119,22 @@ def compose(variant: Variant, extras: Sequence[Array]) -> Program:
     slope: int | None = derive(graph, score, given)
     if slope is None:
         slope = graph.literal(0.0)
-    elif slope == graph.literal(1.0) or (hidden is not None and variant.score_mod is variant.softcap is None):
-        slope = None  # Where a bias hides a key its weight is 0 already.
+    elif slope == graph.literal(1.0) or _only_adds(graph, score):
+        slope = None  # Where a score is made -inf its weight is 0 already.
     wanted = (n for n in graph.needed([score]) if graph[n].op == "load" and graph[n].value in variant.gradients)
     partials = {load: partial for load in wanted if (partial := derive(graph, score, load)) is not None}
     ints = (*variant.score_ints, *variant.mask_ints)
     return Program(graph, None if score == given else score, slope, partials, mask, ints, tuple(floats))
+
+
+def _only_adds(graph: Graph, root: int) -> bool:
+    found = set()
+    for number in graph.needed([root]):
+        op, _, args, _ = graph[number]
+        fixed = ["score" not in graph.reads(x) for x in args]
+        plus = op in ("add", "sub") and args[0] in found and fixed[1]
+        plus |= op == "add" and fixed[0] and args[1] in found
+        chosen = op == "where" and fixed[0] and all(x in found or graph[x].value == -math.inf for x in args[1:])
+        if op == "score" or plus or chosen:
+            found.add(number)
+    return root in found

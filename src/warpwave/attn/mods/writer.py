@@ -45,7 +45,7 @@ class Value(NamedTuple):
 
 
 class Address(NamedTuple):
-    offset: str
+    offset: str  # terms to add to a pointer one at a time, which lets the last be a constant of the instruction
     inside: list[str]  # conditions
 
 
@@ -92,7 +92,7 @@ class Writer:
             contiguous = axis == len(shape) - 1 and node.op not in ("b", "h") and (stride == 1 or size == 1)
             step = "" if contiguous else f" * {self.operand(stride * (size > 1))}"
             terms.append((len(index.varies), index.at_width(most) + step))
-        return Address(" + ".join(term for _, term in sorted(terms, key=lambda term: term[0])) or "0", inside)
+        return Address("".join(f" + {term}" for _, term in sorted(terms, key=lambda term: term[0])), inside)
 
     def _clamped(self, index: Value, size: int) -> Value:
         name, count = index.name, self.operand(size)
@@ -151,17 +151,18 @@ class Writer:
 
     def _rescaled(self, op: str, x: Value, y: Value) -> Value | None:
         """Scalars that multiply the scores one after another are multiplied first."""
-        if op == "mul" and y.factors:
+        if op == "mul" and not x.varies:
             x, y = y, x
-        if not x.factors or y.varies:
+        if "score" not in x.varies or y.varies:
             return None
-        return self._product(x.factors[0], self.let(f"{x.factors[1]} {'*' if op == 'mul' else '/'} {y.name}"))
+        tile, scalar = x.factors or (x.name, "1.0")
+        return self._product(tile, self.let(f"{scalar} {'*' if op == 'mul' else '/'} {y.name}"))
 
     def _load(self, node: Node, varies: frozenset[str]) -> Value:
         tensor = self._extras[node.value]
         offset, inside = self.address(node, tensor.strides)
         masking = f", mask={' & '.join(inside)}, other=0" if inside else ""
-        loaded = f"tl.load(tensors[{node.value}] + ({offset}){masking})"
+        loaded = f"tl.load(tensors[{node.value}]{offset}{masking})"
         if node.kind != "int":
             return Value(self.let(loaded + (" != 0" if node.kind == "bool" else ".to(tl.float32)")), varies)
         most = _LARGEST.get(tensor.dtype, _INT64)

@@ -21,37 +21,35 @@ def streams_of(tile: Tile, head: tl.tensor, variation: Variation) -> tuple[tl.te
 
 
 @triton.jit
-def _philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor) -> tl.tuple:
+def _multiply(x: tl.tensor, BY: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and high words of a product. LLVM takes two or three instructions where NVIDIA needs one."""
+    if PTX:
+        WIDE: tl.constexpr = "{ .reg .b64 t; mul.wide.u32 t, $2, $3; mov.b64 {$0, $1}, t; }"
+        return tl.inline_asm_elementwise(WIDE, "=r,=r,r,r", [x, BY], (tl.uint32, tl.uint32), True, 1)
+    else:
+        return x * BY, tl.umulhi(x, BY)
+
+
+@triton.jit
+def _philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     for step in tl.static_range(_ROUNDS):
-        first, second = c0.to(tl.uint64) * _M0, c2.to(tl.uint64) * _M1
-        c0 = (second >> 32).to(tl.uint32) ^ c1 ^ (step * _K0 & 0xFFFFFFFF)
-        c2 = (first >> 32).to(tl.uint32) ^ c3 ^ (step * _K1 & 0xFFFFFFFF)
-        c1, c3 = second.to(tl.uint32), first.to(tl.uint32)
+        first, second = _multiply(c0, _M0, PTX), _multiply(c2, _M1, PTX)
+        c0, c2 = second[1] ^ c1 ^ (step * _K0 & 0xFFFFFFFF), first[1] ^ c3 ^ (step * _K1 & 0xFFFFFFFF)
+        c1, c3 = second[0], first[0]
     return c0, c1, c2, c3
 
 
 @triton.jit
-def dropped(row: tl.tensor, column: tl.tensor, streams: tl.tuple, rate: Rate) -> tl.tensor:
+def dropped(row: tl.tensor, column: tl.tensor, streams: tl.tuple, rate: Rate, PTX: tl.constexpr = False) -> tl.tensor:
     """The word at this row and column of words, with a bit set for each weight that is dropped."""
     for call in tl.static_range(2):
-        words = _philox(column.to(tl.uint32), (2 * row + call).to(tl.uint32), streams[0], streams[1])
+        words = _philox(column.to(tl.uint32), (2 * row + call).to(tl.uint32), streams[0], streams[1], PTX)
         if call == 0:
             bits = tl.where(((words[0] * _K0) >> 8).to(tl.int32) < rate.rest, -1, 0)
         for i in tl.static_range(4):
-            word, digit = words[i].to(tl.int32), (rate.digits << (31 - 4 * call - i)) >> 31
+            word, digit = words[i].to(tl.int32), rate.digits[4 * call + i]
             bits = (bits & word) | (digit & (bits | word))
     return bits
-
-
-@triton.jit
-def query_bit(q_idx: tl.tensor) -> tl.tensor:
-    """With `key_bit`, adds up to the place of a weight in its word."""
-    return ((q_idx & 1) << 4) | ((q_idx & 8) >> 1)
-
-
-@triton.jit
-def key_bit(kv_idx: tl.tensor) -> tl.tensor:
-    return ((kv_idx & 2) << 2) | ((kv_idx & 8) >> 2) | (kv_idx & 1)
 
 
 @triton.jit
@@ -67,7 +65,8 @@ def kept(
     Q: tl.constexpr = SPEC.block_q
     KV: tl.constexpr = SPEC.block_kv
     rows, columns = q_first // 4 + tl.arange(0, Q // 4), kv_first // 8 + tl.arange(0, KV // 8)
-    q_bit, kv_bit = query_bit(tl.arange(0, Q)), key_bit(tl.arange(0, KV))
+    q, kv = tl.arange(0, Q), tl.arange(0, KV)
+    q_bit, kv_bit = ((q & 1) << 3) | ((~q & 8) >> 3), ((kv & 1) << 4) | ((~kv & 2) << 1) | ((~kv & 8) >> 2)
     if TRANSPOSED:
         words = dropped(rows[None, :], columns[:, None], streams, rate).reshape(KV // 16, 1, 2, 1, Q // 16, 1, 4, 1)
         words = words.broadcast_to(KV // 16, 2, 2, 4, Q // 16, 2, 4, 2).reshape(KV, Q)

@@ -59,6 +59,7 @@ def varied(
         mask=mask.function,
         scatter=gradients.function,
         sloped=program.slope is not None,
+        additive=program.additive(),
         scaled=program.scales_scores(),
         unbounded=program.scales_scores() and not program.capped(),
         dropout=variant.dropout > 0,
@@ -88,6 +89,13 @@ def modified(
     else:
         b, diagonal, tensors = site.tile.sequence, sequence.diagonal(site.tile, sizes), variation.extras.tensors
         return SPEC.score(s, b, site.head, site.q_idx, site.kv_idx, diagonal, tensors, variation.numbers.score)
+
+
+@triton.jit
+def addend(zeros: tl.tensor, site: Site, variation: Variation, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
+    """What an additive mod adds, to products that are not scaled yet."""
+    term, _slope = modified(zeros, site, variation, sizes, SPEC)
+    return term * (1 / sizes.scale) if SPEC.scaled else term
 
 
 @triton.jit
