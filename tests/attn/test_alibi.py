@@ -18,7 +18,7 @@ def test_a_slope_of_ln_2_halves_the_weight_at_each_step(backend, device):
     alibi = torch.full((1,), math.log(2), device=device)
     out, lse = ww.attention(*ramps(device, 2, 2), causal=True, alibi=alibi, return_lse=True, backend=backend)
     assert means(out) == close_to([0, 2 / 3])
-    assert lse[0, 0].exp().tolist() == pytest.approx([1, 1.5])
+    assert lse[0, 0].exp().tolist() == close_to([1, 1.5])
 
 
 @pytest.mark.parametrize("align", ["bottom_right", "top_left"])

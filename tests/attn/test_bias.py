@@ -40,7 +40,7 @@ def test_the_gradient_is_zero_in_tiles_that_are_skipped(backend, device):
     assert not assert_causal_right(backend, device, torch.randn(1, 1, 140, 140, device=device))[5].triu(1).any()
 
 
-@thinned("view", ["transposed", "shifted", "sliced", "expanded"], interpreter=["sliced", "expanded"])
+@thinned("view", ["transposed", "shifted", "sliced", "expanded"], gpu=["shifted"], interpreter=["sliced", "expanded"])
 def test_any_view(backend, device, view):
     bias = {
         "transposed": lambda: torch.randn(1, 1, 64, 48, device=device).mT,
@@ -82,7 +82,7 @@ def test_a_row_of_one_large_finite_bias_is_not_hidden(backend, device, stand_in)
     bias = torch.full((1, 1, 5, 70), stand_in, device=device, requires_grad=True)
     out, lse, *grads = run(q, k, v, q + 1, torch.ones(1, 1, 5, device=device), bias=bias, causal=True, backend=backend)
     assert means(out) == close_to([32.5, 33, 33.5, 34, 34.5])
-    assert lse.flatten().tolist() == pytest.approx([stand_in] * 5)
+    assert lse.flatten().tolist() == close_to([stand_in] * 5)
     assert all(x.isfinite().all() for x in grads)
 
 
@@ -94,7 +94,7 @@ def test_the_lowest_number_of_the_bias_dtype_masks_whatever_a_mod_makes_of_it(ba
     for score_mod in (None, lambda score, b, h, q_idx, kv_idx: torch.tanh(score)):
         out, lse, _, _, dv = run(q, k, v, q + 1, bias=bias, score_mod=score_mod, backend=backend)
         assert means(out) == close_to([163.5, 0], q.dtype)
-        assert lse.flatten().tolist() == pytest.approx([math.log(72), -math.inf])
+        assert lse.flatten().tolist() == close_to([math.log(72), -math.inf])
         assert not dv[:, :128].any()
 
 

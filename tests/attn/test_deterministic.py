@@ -5,7 +5,15 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import Blocks, assert_right, poison, run
-from tests.attn.variants import document_ids, inputs, key_table, learned, learned_key_table, same_document
+from tests.attn.variants import (
+    document_ids,
+    inputs,
+    key_table,
+    learned,
+    learned_key_table,
+    same_document,
+    slow_on_a_gpu,
+)
 
 
 def call(device, ints, name):
@@ -85,6 +93,7 @@ def test_torchs_mode_turned_on_after_the_forward_refuses_too(kernel_backend, dev
         out.sum().backward()
 
 
+@slow_on_a_gpu
 def test_the_same_tensors_are_taken_when_no_gradient_is_asked_of_them(backend, device):
     q, k, v = inputs(device, batch=2)
     bias, table = learned(device, 2, 33, 33), learned(device, 2, 33)

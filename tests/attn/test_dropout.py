@@ -175,7 +175,7 @@ def test_replays_of_a_graph_differ_and_a_seed_repeats_them(backend):
 @pytest.mark.gpu
 def test_the_mask_does_not_repeat_after_2_to_the_32_draws(kernel_backend):
     # 2**35 weights, in case one counter serves several.
-    q = torch.zeros(1, 1, 1, 64, dtype=torch.float16, device="cuda").repeat(2, 2**14, 64, 1)
+    q = torch.zeros(2, 2**14, 64, 64, dtype=torch.float16, device="cuda")
     v = torch.randn_like(q[:1, :, :1]).repeat(2, 1, 1, 1)
     out = ww.attention(q, v, v, dropout=0.5, backend=kernel_backend)
     assert len(out[:, 0].flatten(0, 1).unique(dim=0)) == 128

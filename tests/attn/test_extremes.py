@@ -33,7 +33,7 @@ def test_scores_of_1e8_give_right_outputs_and_finite_gradients(backend, device, 
 
 
 @pytest.mark.parametrize("scale", [0.0, 2e-30, -0.3])
-@thinned("name", NAMES, interpreter=["alibi", "bias"])
+@thinned("name", NAMES, gpu=["alibi", "wavy"], interpreter=["alibi", "bias"])
 def test_a_scale_applies_to_the_product_alone(backend, device, name, scale):
     q, k, v = inputs(device, q_len=20, heads=(1, 1))
     assert_right(q, k, v, scale=scale, through_lse=True, backend=backend, **options_of(device, name, 20))

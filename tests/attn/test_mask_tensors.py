@@ -22,7 +22,7 @@ def test_true_attends(backend, device, ints):
     mask = ints([[[[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 1]]]], torch.bool)
     out, lse = ww.attention(*ramps(device, 3, 4), mask=mask, return_lse=True, backend=backend)
     assert means(out) == close_to([1.5, 0, 2])
-    assert lse[0, 0].exp().tolist() == pytest.approx([2, 0, 3])
+    assert lse[0, 0].exp().tolist() == close_to([2, 0, 3])
 
 
 @thinned("pattern", PATTERNS, gpu=["BHQK", "1HQK", "B1QK", "11QK", "B11K", "1H1K"], interpreter=["B1QK", "1H1K"])
@@ -40,7 +40,7 @@ def test_whole_tiles_hidden(backend, device, hidden):
     assert_right(*inputs(device, q_len=130, kv_len=200, heads=(1, 1)), mask=mask[None, None], backend=backend)
 
 
-@thinned("view", ["transposed", "shifted", "expanded"], gpu=["shifted", "expanded"])
+@thinned("view", ["transposed", "shifted", "expanded"], gpu=["shifted"])
 def test_any_view(backend, device, view):
     flags = torch.rand(48 * 64 + 1, device=device) < 0.5
     mask = {

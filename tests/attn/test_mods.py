@@ -31,7 +31,7 @@ def test_remainders_and_quotients_round_down(backend, device):
 
     out, lse = ww.attention(*ramps(device, 8, 8, heads=2), mask=mask, return_lse=True, backend=backend)
     assert out[0, 0, :, 0].tolist() == close_to([3.5, 2.5])
-    assert lse[0, :, 0].exp().tolist() == pytest.approx([2, 4])
+    assert lse[0, :, 0].exp().tolist() == close_to([2, 4])
 
 
 def test_rows_past_the_end_may_overflow(backend, device):

@@ -14,7 +14,7 @@ def test_a_sink_takes_its_share_and_is_not_scaled(backend, device):
     sinks = torch.tensor([math.log(2)], device=device)
     out, lse = ww.attention(*ramps(device, 3, 3), causal=True, sinks=sinks, scale=7.0, return_lse=True, backend=backend)
     assert means(out) == close_to([0, 1 / 4, 3 / 5])
-    assert lse[0, 0].exp().tolist() == pytest.approx([3, 4, 5])
+    assert lse[0, 0].exp().tolist() == close_to([3, 4, 5])
 
 
 @pytest.mark.parametrize(("q_len", "kv_len"), [(200, 2), (5, 0)])
