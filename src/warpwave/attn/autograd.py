@@ -6,18 +6,14 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active as _transforms_active
-from torch._C import _is_tracing
-from torch._C import _len_torch_dispatch_stack as _dispatch_modes
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from warpwave.attn import execute, ops
 from warpwave.attn.checks import MaxLengths, check_values
 from warpwave.attn.ops import EXTRAS
 from warpwave.attn.problem import NO_INDICES, Indices, Options
-
-_PLAIN = (Tensor, torch.nn.Parameter)
+from warpwave.layers import eager
+from warpwave.layers.eager import holds_its_values, unobserved
 
 
 def attend(
@@ -31,8 +27,7 @@ def attend(
     with_lse: bool,
 ) -> Any:
     """The output, or (out, lse); differentiable."""
-    bare = indices is NO_INDICES and len(extras) == 0
-    if _unobserved(q, k, v) and (bare or all(x is None or type(x) in _PLAIN for x in (*indices, *extras))):
+    if unobserved(q, k, v, *extras) if indices is NO_INDICES else unobserved(q, k, v, *indices, *extras):
         if extras:
             extras = tuple([x.resolve_neg() for x in extras])
         problem, backend = execute.prepare(q, k, v, indices, options, extras)
@@ -43,7 +38,7 @@ def attend(
         ):
             return _apply_direct(q, k, v, (backend, indices, options, with_lse), *extras)
         results = backend.forward(q, k, v, indices, extras, with_lse)
-    elif not _transforms_active() and forward_ad._current_level < 0:
+    elif not eager.transformed():
         results = ops.forward(q, k, v, *ops.pack(indices, extras, options), *max_lengths)
     elif is_compiling():
         from warpwave.attn.opaque import transformed
@@ -52,23 +47,6 @@ def attend(
     else:
         results = Transformed.apply(q, k, v, Constants(options, max_lengths), *indices, *extras)
     return results if with_lse else results[0]
-
-
-def _unobserved(a: Tensor, b: Tensor, c: Tensor) -> bool:
-    """Whether nothing traces or transforms the call, so that it may skip the dispatcher and its cost."""
-    return (
-        not is_compiling()
-        and type(a) in _PLAIN
-        and type(b) in _PLAIN
-        and type(c) in _PLAIN
-        and not (a.is_meta or _dispatch_modes() or _transforms_active() or _is_tracing())
-        and forward_ad._current_level < 0  # Tangents must meet an autograd.Function, which refuses them.
-    )
-
-
-def _holds_its_values(grad: Tensor) -> bool:
-    """Autograd also hands over tensors that look plain but are batched, or zero or negated by a flag alone."""
-    return type(grad) is Tensor and torch._C._has_storage(grad) and not (grad._is_zerotensor() or grad.is_neg())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +165,7 @@ class _Direct(torch.autograd.Function):
         if (
             dout is None
             or torch.is_grad_enabled()
-            or not (_unobserved(q, k, v) and _holds_its_values(dout) and (dlse is None or _holds_its_values(dlse)))
+            or not (unobserved(q, k, v) and holds_its_values(dout) and (dlse is None or holds_its_values(dlse)))
         ):
             grads = _through_the_op((q, k, v, out, lse, *indices, *extras), dout, dlse, options)
         else:  # Prepared anew: a saved-tensor hook may hand the tensors back with other strides.
@@ -196,5 +174,5 @@ class _Direct(torch.autograd.Function):
         return (*grads[:3], None, *_by_slot(options, len(extras), grads)) if extras else (*grads, None)
 
 
-# What Function.apply calls after its handling of torch.func, which `_unobserved` has ruled out.
+# What Function.apply calls after its handling of torch.func, which `unobserved` has ruled out.
 _apply_direct = cast(Any, super(torch.autograd.Function, _Direct)).apply

@@ -48,6 +48,7 @@ class Spec:
     unbounded: bool = False  # whether it may then return something like -1e9 to stand for a mask
     dropout: bool = False
     sinks: bool = False
+    ptx: bool = False  # whether NVIDIA's inline assembly may be used
 
 
 class Divisor(NamedTuple):

@@ -49,6 +49,9 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
         tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
+    if problem.program.loads_tiles():  # Each stage would hold a tile of that tensor too.
+        own = ("forward", "backward") if backend == "hopper" else ()
+        tiles = {name: x if name in own else x._replace(stages=min(x.stages, 2)) for name, x in tiles.items()}
     return Plan(backend, target, tiles, table.source, declined)
 
 

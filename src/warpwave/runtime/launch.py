@@ -43,11 +43,19 @@ class Launch:
     def arguments(self, buffers: Sequence[Any]) -> tuple[Any, ...]:
         return (*self._described(buffers), *self.operands, self.spec)
 
-    def compile(self, buffers: Sequence[Any]) -> Any:
-        """Compile for Triton's active driver, or find in its cache, a kernel that serves any value of the operands."""
+    def compile(self, buffers: Sequence[Any], target: Target) -> Any:
+        """Compile for Triton's active driver, or find in its cache, a kernel that serves any value of the operands.
+
+        Triton stages a mod's loads in shared memory too, so a kernel that does not fit is given fewer stages.
+        """
         buffers = [_unremarkable(x) if isinstance(x, tuple) else x for x in buffers]
         args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
-        return self.kernel.warmup(*args, grid=(1,), **self.options)
+        options = dict(self.options)
+        while True:
+            compiled = self.kernel.warmup(*args, grid=(1,), **options)
+            if compiled.metadata.shared <= target.shared_bytes or options.get("num_stages", 1) == 1:
+                return compiled
+            options["num_stages"] -= 1
 
     def _described(self, buffers: Sequence[Any]) -> Sequence[Any]:
         if not self.boxes:

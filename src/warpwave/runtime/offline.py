@@ -43,7 +43,7 @@ class Compiler:
         return 0
 
     def bind(self, launch: Launch) -> Callable[..., None]:
-        return lambda stream, *buffers: self.kernels.append(launch.compile(buffers))
+        return lambda stream, *buffers: self.kernels.append(launch.compile(buffers, self.target))
 
     def reports(self) -> list[Report]:
         return [(_amd_report if self.target.vendor == "amd" else _nvidia_report)(kernel) for kernel in self.kernels]

@@ -89,7 +89,7 @@ class _Gpu:
         def run(stream: int, *buffers: Any) -> None:
             nonlocal public, direct
             if public is None:
-                direct, public = _load(launch, buffers)
+                direct, public = _load(launch, buffers, self.target)
             # Only Triton's own launcher serves a profiler's hooks.
             if direct is None or getattr(runtime.launch_enter_hook, "calls", True):
                 return public(*launch.arguments(buffers), stream=stream)
@@ -98,8 +98,8 @@ class _Gpu:
         return run
 
 
-def _load(launch: Launch, buffers: Sequence[Any]) -> tuple[Any, Any]:
+def _load(launch: Launch, buffers: Sequence[Any], target: Target) -> tuple[Any, Any]:
     with _compiling:
-        compiled = launch.compile(buffers)
+        compiled = launch.compile(buffers, target)
         public = compiled[launch.grid, 1, 1]
     return versions.direct_launcher(compiled, launch.grid, launch.boxes, (*launch.operands, launch.spec)), public

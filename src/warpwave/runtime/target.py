@@ -27,6 +27,10 @@ class Target:
     def shared_bytes(self) -> int:
         return 1024 * _SHARED_KIB.get(self.arch, 99 if self.vendor == "nvidia" else 64)
 
+    @property
+    def takes_ptx(self) -> bool:
+        return self.vendor == "nvidia" and not self.interpreted
+
     def without_triton(self) -> str | None:
         """Why Triton kernels cannot run here, or None if they can."""
         if not self.vendor and not (self.interpreted and self.arch == "cpu"):

@@ -270,7 +270,7 @@ def _visit(
     at, ds_at = visit.at, visit.ds_at
     q_idx = pipeline.positions(visit.q_first, SPEC.block_q, 1, SCORES)
     site = Site(visit.tile, visit.head, q_idx, pipeline.positions(visit.kv_first, GROUP_ROWS, 0, SCORES))
-    # The mask, and a mod that only adds, are the product's addend, and so are made while the scores' registers are free.
+    # The mask, and a mod that only adds, are the product's addend, so are made while the scores' registers are free.
     AHEAD: gl.constexpr = SPEC.score is None or SPEC.additive
     mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
     if SPEC.additive:

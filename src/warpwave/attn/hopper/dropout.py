@@ -82,7 +82,7 @@ def _constraints(bits: int) -> str:
 
 @gluon.constexpr_function
 def _clearing(bits: int, transposed: bool) -> str:
-    """For a thread's four pairs in one block. `prmt` fills a byte with the top bit of byte n where its pick is n + 8."""
+    """For a thread's four pairs in one block. A pick of n + 8 has `prmt` fill a byte with the top bit of byte n."""
     registers, first, second = bits // 4, "a" if transposed else "9", "b"
     picks = [2 * second + 2 * first] if bits == 16 else [4 * first, 4 * second]
     lines = [".reg .b32 word, mask;", f"mov.b32 word, ${2 * registers};"]

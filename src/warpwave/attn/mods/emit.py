@@ -72,7 +72,7 @@ def scatter_code(problem: Problem, target: Target) -> Code:
 
 
 def _writer(problem: Problem, target: Target) -> Writer:
-    quick = target.vendor == "nvidia" and not target.interpreted and problem.dtype != "float32"
+    quick = target.takes_ptx and problem.dtype != "float32"
     return Writer(problem.program, problem.extras, problem.largest_extent, problem.scale, quick)
 
 

@@ -35,6 +35,10 @@ class Program(NamedTuple):
         roots = (root for root in (self.score, self.mask) if root is not None)
         return (number for number in self.graph.needed(roots) if self.graph[number].op == "load")
 
+    def loads_tiles(self) -> bool:
+        """Whether some tensor is indexed by queries and keys at once."""
+        return any({"q_idx", "kv_idx"} <= self.graph.reads(load) for load in self.loads())
+
     def indexed_axes(self) -> Iterator[tuple[int, int, str]]:
         """(slot, axis, argument) wherever a tensor is indexed by a bare argument, such as `table[h]`."""
         for load in map(self.graph.__getitem__, self.loads()):

@@ -40,7 +40,7 @@ def _philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor, PTX: tl.
 
 
 @triton.jit
-def dropped(row: tl.tensor, column: tl.tensor, streams: tl.tuple, rate: Rate, PTX: tl.constexpr = False) -> tl.tensor:
+def dropped(row: tl.tensor, column: tl.tensor, streams: tl.tuple, rate: Rate, PTX: tl.constexpr) -> tl.tensor:
     """The word at this row and column of words, with a bit set for each weight that is dropped."""
     for call in tl.static_range(2):
         words = _philox(column.to(tl.uint32), (2 * row + call).to(tl.uint32), streams[0], streams[1], PTX)
@@ -68,10 +68,14 @@ def kept(
     q, kv = tl.arange(0, Q), tl.arange(0, KV)
     q_bit, kv_bit = ((q & 1) << 3) | ((~q & 8) >> 3), ((kv & 1) << 4) | ((~kv & 2) << 1) | ((~kv & 8) >> 2)
     if TRANSPOSED:
-        words = dropped(rows[None, :], columns[:, None], streams, rate).reshape(KV // 16, 1, 2, 1, Q // 16, 1, 4, 1)
+        words = dropped(rows[None, :], columns[:, None], streams, rate, SPEC.ptx).reshape(
+            KV // 16, 1, 2, 1, Q // 16, 1, 4, 1
+        )
         words = words.broadcast_to(KV // 16, 2, 2, 4, Q // 16, 2, 4, 2).reshape(KV, Q)
         return ((words >> kv_bit[:, None]) & (1 << q_bit[None, :])) == 0
     else:
-        words = dropped(rows[:, None], columns[None, :], streams, rate).reshape(Q // 16, 1, 4, 1, KV // 16, 1, 2, 1)
+        words = dropped(rows[:, None], columns[None, :], streams, rate, SPEC.ptx).reshape(
+            Q // 16, 1, 4, 1, KV // 16, 1, 2, 1
+        )
         words = words.broadcast_to(Q // 16, 2, 4, 2, KV // 16, 2, 2, 4).reshape(Q, KV)
         return ((words >> q_bit[:, None]) & (1 << kv_bit[None, :])) == 0

@@ -148,9 +148,13 @@ def _evaluated(
     numbers: tl.tuple,
     SPEC: tl.constexpr,
 ) -> tl.tensor:
-    q_idx, kv_idx = q_first + tl.arange(0, SPEC.block_q)[:, None], kv_first + tl.arange(0, SPEC.block_kv)[None, :]
-    inside = (q_idx < lengths[0]) & (kv_idx < lengths[1])
-    seen = tl.sum(tl.sum((inside & SPEC.mask(b, b, h, q_idx, kv_idx, b, tensors, numbers)).to(tl.int32), 1))
+    """`SEEN` and `HIDDEN` for one block of scores, 16 rows at a time."""
+    kv_idx, counts = kv_first + tl.arange(0, SPEC.block_kv)[None, :], tl.zeros([16, SPEC.block_kv], tl.int32)
+    for row in range(0, SPEC.block_q, 16):
+        q_idx = q_first + row + tl.arange(0, 16)[:, None]
+        inside = (q_idx < lengths[0]) & (kv_idx < lengths[1])
+        counts += (inside & SPEC.mask(b, b, h, q_idx, kv_idx, b, tensors, numbers)).to(tl.int32)
+    seen = tl.sum(counts)
     scores = tl.minimum(lengths[0] - q_first, SPEC.block_q) * tl.minimum(lengths[1] - kv_first, SPEC.block_kv)
     return tl.where(seen > 0, _SEEN, 0) | tl.where(seen < scores, _HIDDEN, 0)
 

@@ -63,6 +63,7 @@ def varied(
         scaled=program.scales_scores(),
         unbounded=program.scales_scores() and not program.capped(),
         dropout=variant.dropout > 0,
+        ptx=target.takes_ptx,
         sinks=variant.slot("sinks") is not None,
     )
     rate = Rate.of(variant.dropout) if variant.dropout else None
