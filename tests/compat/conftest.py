@@ -1,6 +1,13 @@
 import pytest
+import torch
 
 pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    """cuDNN rounds float32 to TF32, which would swamp the differences that these tests measure."""
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
 
 
 @pytest.fixture

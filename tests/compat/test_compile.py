@@ -5,14 +5,18 @@ import torch
 import transformers as hf
 
 from tests.compat.models import (
+    FRAMES,
     assert_matches_eager,
     build,
+    cast,
     packed_positions,
     padding_mask,
     separate_logits,
     tokens,
     with_gradients,
 )
+from warpwave.compat.transformers import watch
+from warpwave.compat.transformers._masks import build_mask
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +85,82 @@ def test_generate_compiles_its_decoding_step(device, quick_backend):
         backend=quick_backend,
     )
     assert seen.calls == 1  # Only the prefill ran outside the graph.
+
+
+@pytest.mark.parametrize(
+    "family", ["t5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "gpt_oss", "vit", "whisper"))]
+)
+def test_caps_sinks_biases_and_cross_attention_compile(family, device, quick_backend):
+    ids, mask = tokens(2, 12, device), padding_mask("right", [12, 7], device)
+    text = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    inputs, settings = {
+        "gemma2": (text, {}),
+        "gpt_oss": (text, {"experts_implementation": "batched_mm"}),  # Its eager experts break the graph.
+        "t5": (text | {"decoder_input_ids": ids}, {"num_hidden_layers": 1, "num_decoder_layers": 1}),
+        "vit": ({"pixel_values": torch.randn(2, 3, 24, 24).to(device)}, {"num_hidden_layers": 1}),
+        "whisper": (
+            {"input_features": torch.randn(2, 8, 2 * FRAMES).to(device), "decoder_input_ids": ids, "use_cache": False},
+            {"num_hidden_layers": 1, "decoder_layers": 1},
+        ),
+    }[family]
+
+    def expected(model):
+        return with_gradients(model, model(**cast(inputs, model)).logits[:, :7])
+
+    def run(model):
+        model(**cast(inputs, model))
+        return with_gradients(model, compiled(model, device)(**cast(inputs, model)).logits[:, :7])
+
+    assert_matches_eager(build(family, device, **settings), run, expected, backend=quick_backend)
+
+
+@pytest.mark.parametrize("form", ["bool", "bias"])
+def test_a_callers_own_mask_compiles(form, device, quick_backend):
+    ids, values = tokens(2, 12, device), torch.randn(2, 1, 12, 12).to(device)
+
+    def additive(model):
+        return (values * (form == "bias")).to(model.dtype).masked_fill(values < -0.5, torch.finfo(model.dtype).min)
+
+    def run(model):
+        inputs = {"attention_mask": values >= -0.5 if form == "bool" else additive(model), "use_cache": False}
+        return model(ids, **inputs).logits, compiled(model, device)(ids, **inputs).logits
+
+    def expected(model):
+        return (model(ids, attention_mask=additive(model)).logits,) * 2
+
+    with torch.no_grad():
+        assert_matches_eager(build("llama", device, num_hidden_layers=1), run, expected, backend=quick_backend)
+
+
+def test_compiled_dropout_draws_afresh_and_follows_the_seed(device, quick_backend):
+    model = build("llama", device, num_hidden_layers=1, attention_dropout=0.25).bfloat16().train()
+    ids, graph = tokens(2, 12, device), compiled(model, device)
+    with watch() as seen:
+        model(ids)
+    assert seen.backends == {quick_backend}
+
+    def draws():
+        torch.manual_seed(1)
+        return torch.stack([graph(ids, use_cache=False).logits for _ in range(2)])
+
+    first = draws()
+    assert not torch.equal(first[0], first[1])
+    assert torch.equal(draws(), first)
+
+
+@pytest.mark.slow
+def test_a_mask_with_gaps_may_enter_a_graph(device, quick_backend):
+    ids = tokens(2, 12, device)
+    sizes = {"batch_size": 2, "q_length": 12, "kv_length": 12, "device": device}
+
+    def logits(model, forward, builder):
+        mask = builder(mask_function=lambda b, h, q, kv: (q - kv) % 3 == 0, dtype=model.dtype, **sizes)
+        return forward(ids, attention_mask=mask, use_cache=False).logits
+
+    with torch.no_grad():
+        assert_matches_eager(
+            build("llama", device, num_hidden_layers=1),
+            lambda model: (logits(model, model, build_mask), logits(model, compiled(model, device), build_mask)),
+            lambda model: (logits(model, model, hf.masking_utils.eager_mask),) * 2,
+            backend=quick_backend,
+        )

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.compat.models import DECODERS, LAYERS, assert_matches_eager, build, padding_mask, tokens
+from tests.compat.models import DECODERS, LAYERS, assert_matches_eager, build, generation_logits, padding_mask, tokens
 from warpwave.compat.transformers import watch
 
 
@@ -13,27 +13,14 @@ def prompt(padded, device, length=12):
 
 
 def assert_steps_match_eager(model, inputs, backend, steps=7, **settings):
-    """Compare the logits of each step. The tokens are dictated, since rounding can flip a close choice."""
-    length, script = inputs["input_ids"].shape[1], tokens(1, steps, "cpu")[0].tolist()
-
-    def run(model):
-        result = model.generate(
-            **inputs,
-            max_new_tokens=steps,
-            prefix_allowed_tokens_fn=lambda row, ids: [script[len(ids) - length]],
-            output_logits=True,
-            return_dict_in_generate=True,
-            disable_compile=True,
-            **settings,
-        )
-        return (torch.stack(result.logits),)
-
-    return assert_matches_eager(model, run, backend=backend)
+    return assert_matches_eager(
+        model, lambda model: generation_logits(model, inputs, steps, **settings), backend=backend
+    )
 
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", [*DECODERS, "gemma2", "gemma3_text", "gpt_oss"])
 def test_each_step_matches_eager(family, cache, padded, device, quick_backend):
     model, inputs = build(family, device), prompt(padded, device)
     assert assert_steps_match_eager(model, inputs, quick_backend, cache_implementation=cache).calls == 7 * LAYERS

@@ -9,20 +9,34 @@ from torch.utils._pytree import tree_leaves
 from transformers import masking_utils as stock
 
 import warpwave as ww
-from tests.compat.models import assert_matches_eager, build, packed_positions, padding_mask, tokens
+from tests.compat.models import (
+    LAYERS,
+    assert_matches_eager,
+    build,
+    packed_positions,
+    padding_mask,
+    tokens,
+    with_gradients,
+)
 from warpwave.attn import checks
-from warpwave.compat.transformers import _carrier, _strips
+from warpwave.compat.transformers import _carrier, _strips, _tiles
 from warpwave.compat.transformers._layer import attend
 from warpwave.compat.transformers._masks import build_mask
 
+CLOSED_FORMS = ["causal", "bidirectional", "window", "window of one", "two-sided window", "lopsided", "chunks"]
+GAPPED = ["global keys", "dilated"]
+
 
 def dense(tensor, batch, q_len, kv_len):
-    mask = _carrier.unpack(tensor, q_len, kv_len)
+    mask = _carrier.unpack(tensor, batch, q_len, kv_len)
     keys = torch.arange(kv_len, device=tensor.device)
     if isinstance(mask, _carrier.Band):
         ahead = keys - torch.arange(kv_len - q_len, kv_len, device=tensor.device)[:, None]
         left, right = (kv_len + q_len if side is None else side for side in mask)
         seen = (-left <= ahead) & (ahead <= right)
+    elif mask.tiles is not None:
+        rows, queries = (torch.arange(size, device=tensor.device) for size in (batch, q_len))
+        seen = _tiles.mask_function(mask.tiles, mask.first, mask.end)(rows[:, None, None], 0, queries[:, None], keys)
     else:
         seen = (mask.first[..., None] <= keys) & (keys < mask.end[..., None])
         seen = seen if mask.valid is None else seen & (mask.valid[:, None] != 0)
@@ -36,8 +50,11 @@ def mask_function(name, device):
         "window": stock.sliding_window_causal_mask_function(4),
         "window of one": stock.sliding_window_causal_mask_function(1),
         "two-sided window": stock.sliding_window_bidirectional_mask_function(3),
+        "lopsided": stock.and_masks(stock.sliding_window_overlay(2), stock.sliding_window_bidirectional_overlay(3)),
         "chunks": stock.chunked_causal_mask_function(4, torch.tensor([0, 3], device=device)),
         "prefix": stock.or_masks(stock.causal_mask_function, lambda b, h, q, kv: kv < 5 + b),
+        "global keys": stock.or_masks(stock.sliding_window_causal_mask_function(3), lambda b, h, q, kv: kv <= b),
+        "dilated": stock.and_masks(stock.causal_mask_function, lambda b, h, q, kv: (q - kv) % 3 == 0),
     }[name]
 
 
@@ -46,12 +63,10 @@ def mask_function(name, device):
     ("q_len", "kv_len", "q_offset", "kv_offset"),
     [(300, 300, 0, 0), (3, 6, 9, 6), (1, 20, 9, 0), (8, 20, 0, 0), (20, 8, 0, 0)],
 )
-@pytest.mark.parametrize(
-    "name", ["causal", "bidirectional", "window", "window of one", "two-sided window", "chunks", "prefix"]
-)
+@pytest.mark.parametrize("name", [*CLOSED_FORMS, "prefix", *GAPPED])
 def test_masks_equal_the_dense_ones(name, q_len, kv_len, q_offset, kv_offset, padded, device, monkeypatch):
-    if name != "prefix":
-        monkeypatch.delattr(_strips, "scan")  # The others have closed forms.
+    if name in CLOSED_FORMS:
+        monkeypatch.delattr(_strips, "scan")
     arguments = {
         "batch_size": 2,
         "q_length": q_len,
@@ -59,6 +74,7 @@ def test_masks_equal_the_dense_ones(name, q_len, kv_len, q_offset, kv_offset, pa
         "kv_offset": kv_offset,
         "mask_function": mask_function(name, device),
         "attention_mask": (torch.rand(2, q_offset + q_len) < 0.7).to(device) if padded else None,
+        "use_vmap": name in GAPPED,  # As Transformers sets it when a model adds a function of its own.
         "device": device,
     }
     expected = stock.sdpa_mask(q_offset=q_offset, allow_is_causal_skip=False, **arguments)[:, 0]
@@ -67,12 +83,6 @@ def test_masks_equal_the_dense_ones(name, q_len, kv_len, q_offset, kv_offset, pa
         with monkeypatch.context() as patch:
             patch.setattr(torch.compiler, "is_compiling", lambda: True)
             assert torch.equal(dense(build_mask(q_offset=offset, **arguments), 2, q_len, kv_len), expected)
-
-
-def test_an_unknown_mask_function_with_a_gap_is_refused(device):
-    sink_and_window = stock.or_masks(stock.sliding_window_causal_mask_function(3), lambda b, h, q, kv: kv == 0)
-    with pytest.raises(NotImplementedError, match="mask function leaves a gap for query 4"):
-        build_mask(1, 9, 9, mask_function=sink_and_window, use_vmap=True, device=device)
 
 
 def test_a_models_own_document_numbers_may_fall(device):
@@ -108,6 +118,58 @@ def test_a_callers_own_mask_is_honoured(form, device, quick_backend):
         return (model(ids, attention_mask=mask).logits,)
 
     assert_matches_eager(build("llama", device), run, lambda model: run(model, True), backend=quick_backend)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("form", ["bool", "additive", "bool by head", "bias", "learned bias", "learned by key"])
+def test_a_callers_mask_may_be_anything_that_fits_the_scores(form, packed, device, quick_backend):
+    ids, index = tokens(2, 10, device), torch.arange(10, device=device)
+    shape = {"bool by head": (2, 2, 10, 10), "learned bias": (1, 2, 10, 10), "learned by key": (2, 1, 1, 10)}
+    values = torch.randn(shape.get(form, (2, 1, 10, 10))).to(device)
+    seen = (values > -0.5) | (index == index[:, None]) if values.shape[2] > 1 else values > -9
+    offsets = torch.tensor([0, 4, 10, 14, 20], device=device)
+    together = (index < 4) == (index[:, None] < 4)
+
+    def run(model, eager=False):
+        hidden = torch.finfo(model.dtype).min
+        weights = values.to(model.dtype, copy=True).requires_grad_("learned" in form)
+        mask = (weights * ("bool" not in form and form != "additive")).masked_fill(~seen, hidden)
+        if eager:
+            inputs = {"attention_mask": torch.where(together, mask, hidden) if packed else mask}
+        else:
+            inputs = {"attention_mask": seen if "bool" in form else mask}
+            inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets} if packed else {}
+        results = with_gradients(model, model(ids, **inputs).logits)
+        return (*results, weights.grad) if weights.requires_grad else results
+
+    watched = assert_matches_eager(build("llama", device), run, lambda model: run(model, True), backend=quick_backend)
+    assert watched.calls == LAYERS
+
+
+def assert_gaps_match_eager(name, length, device, backend, packed=False, checkpointing=False):
+    ids, real = tokens(2, length, device), padding_mask("left", [length, length - 3], device).bool()
+    positions = packed_positions([[5, length - 5], [length]] if packed else [[length]] * 2, device)
+    function = mask_function(name, device)
+    apart = stock.and_masks(function, stock.packed_sequence_mask_function((positions == 0).cumsum(-1)))
+
+    def run(model, builder=build_mask, function=function):
+        mask = builder(2, length, length, mask_function=function, attention_mask=real, dtype=model.dtype, device=device)
+        return with_gradients(model, model(ids, attention_mask=mask, position_ids=positions).logits[real])
+
+    model = build("llama", device).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+    assert_matches_eager(model, run, lambda model: run(model, stock.eager_mask, apart), backend=backend)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("name", GAPPED)
+def test_a_mask_function_with_gaps_matches_eager(name, packed, device, quick_backend):
+    assert_gaps_match_eager(name, 270, device, quick_backend, packed, checkpointing=packed)
+
+
+def test_every_backend_serves_a_mask_function_with_gaps(device, backend):
+    assert_gaps_match_eager("dilated", 11, device, backend)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -178,7 +240,7 @@ def long_batch(kind, length, device):
 
 
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed", "packed, no cache", "cu_seq_lens"])
-@pytest.mark.parametrize("family", ["qwen2", "bert"])
+@pytest.mark.parametrize("family", ["qwen2", "bert", "gemma2"])
 def test_common_masks_take_linear_memory_and_read_no_value(family, kind, device, calls, monkeypatch):
     monkeypatch.setattr(checks, "wanted", lambda device: False)  # As on a GPU.
     monkeypatch.setattr(stock, "is_tracing", lambda *_: True)  # Or Transformers itself reads whether a row is packed.
@@ -191,11 +253,35 @@ def test_common_masks_take_linear_memory_and_read_no_value(family, kind, device,
     assert not operations.names & {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal"}
 
 
-def test_an_unknown_mask_function_is_read_in_strips(device):
+@pytest.mark.parametrize("name", ["prefix", *GAPPED])
+def test_an_unknown_mask_function_is_read_in_strips(name, device):
     length = 2048
     with Operations() as operations:
-        build_mask(1, length, length, mask_function=mask_function("prefix", device), device=device)
+        mask = build_mask(1, length, length, mask_function=mask_function(name, device), device=device)
     assert operations.largest <= 128 * length
+    assert mask.numel() <= 6 * length
+
+
+def test_the_layers_of_a_forward_share_one_block_mask(device, calls):
+    with torch.no_grad():
+        build("llama", device)(
+            tokens(1, 9, device),
+            attention_mask=build_mask(1, 9, 9, mask_function=mask_function("dilated", device), device=device),
+        )
+    assert calls[0]["mask"] is calls[1]["mask"]
+
+
+@pytest.mark.parametrize("option", ["mask", "bias"])
+def test_a_callers_mask_is_neither_copied_nor_kept(option, device, calls):
+    mask = torch.randn(1, 1, 9, 9, device=device)
+    mask = mask if option == "bias" else mask > 0
+    with torch.no_grad():
+        build("llama", device)(tokens(2, 9, device), attention_mask=mask)
+    assert [(call[option].data_ptr(), call[option].shape) for call in calls] == [(mask.data_ptr(), mask.shape)] * 2
+    passed = weakref.ref(calls[0][option])
+    calls.clear()
+    del mask
+    assert passed() is None
 
 
 def test_the_layers_of_a_forward_share_one_mask_and_then_free_it(device, calls):

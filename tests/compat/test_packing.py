@@ -47,6 +47,12 @@ def test_documents_stay_apart(family, route, device, quick_backend):
     assert_documents_stay_apart(build(family, device), ROWS, device, quick_backend, **inputs)
 
 
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "gpt_oss"])
+def test_documents_stay_apart_under_caps_and_sinks(family, use_cache, device, quick_backend):
+    assert_documents_stay_apart(build(family, device), ROWS, device, quick_backend, use_cache=use_cache)
+
+
 def test_every_backend_keeps_documents_apart(device, backend):
     assert_documents_stay_apart(build("qwen2", device), [[7, 1, 4]], device, backend)
 

@@ -8,6 +8,8 @@ import transformers as hf
 
 from tests.compat.models import VOCAB, build, packed_positions, tokens
 from warpwave.compat.transformers import register
+from warpwave.compat.transformers._layer import attend
+from warpwave.compat.transformers._masks import build_mask
 
 
 @contextlib.contextmanager
@@ -15,26 +17,6 @@ def refused(cause, error=NotImplementedError):
     with pytest.raises(error, match=cause) as caught:
         yield
     assert "\n" not in str(caught.value)
-
-
-def test_attention_dropout_is_refused_only_in_training(device):
-    model, ids = build("gpt2", device, attn_pdrop=0.1), tokens(1, 4, device)
-    assert model(ids).logits.isfinite().all()
-    with refused("dropout 0.1"):
-        model.train()(ids)
-
-
-@pytest.mark.parametrize(("family", "cause"), [("gemma2", "softcap"), ("gpt_oss", "sinks")])
-def test_a_feature_of_the_architecture_is_refused(family, cause, device):
-    with refused(cause):
-        build(family, device)(tokens(1, 4, device))
-
-
-def test_a_position_bias_is_refused(device):
-    register()
-    config = hf.T5Config(vocab_size=VOCAB, d_model=16, d_ff=16, num_layers=1, attn_implementation="warpwave")
-    with refused("position_bias"):
-        hf.T5EncoderModel(config).to(device).eval()(tokens(1, 4, device))
 
 
 @pytest.mark.parametrize("keyword", ["output_attentions", "head_mask", "sparsity_pattern"])
@@ -53,16 +35,15 @@ def test_keywords_that_ask_nothing_of_attention_pass(device):
 @pytest.mark.parametrize(
     ("make", "cause", "error"),
     [
-        (lambda: torch.eye(4).bool() | torch.eye(4).bool().flip(0), "gap for query 0", NotImplementedError),
-        (lambda: torch.randn(4, 4), "bias", NotImplementedError),
-        (lambda: torch.zeros(2, 4, 4), r"shape \(1, 2, 4, 4\)", NotImplementedError),
-        (lambda: torch.zeros(4, 4, requires_grad=True), "gradient", NotImplementedError),
-        (lambda: torch.ones(4, 4, dtype=torch.int32), "int32", ValueError),
+        (lambda: torch.zeros(1, 3, 4, 4), r"shape \(1, 3, 4, 4\).*\(1, 2, 4, 4\)", NotImplementedError),
+        (lambda: torch.zeros(2, 1, 4, 4), r"shape \(2, 1, 4, 4\)", NotImplementedError),
+        (lambda: torch.zeros(1, 1, 4, 5), r"shape \(1, 1, 4, 5\)", NotImplementedError),
+        (lambda: torch.ones(1, 1, 4, 4, dtype=torch.int32), "int32", ValueError),
     ],
 )
-def test_a_callers_mask_that_spans_cannot_express_is_refused(make, cause, error, device):
+def test_a_callers_mask_that_does_not_fit_the_scores_is_refused(make, cause, error, device):
     with refused(cause, error):
-        build("llama", device)(tokens(1, 4, device), attention_mask=make().view(1, -1, 4, 4).to(device))
+        build("llama", device)(tokens(1, 4, device), attention_mask=make().to(device))
 
 
 @pytest.mark.parametrize("family", ["bloom", "mpt", "gpt_neo"])
@@ -91,6 +72,18 @@ def test_a_model_that_applies_our_mask_itself_fails(mask):
     model.config._attn_implementation = "warpwave"  # Past the check at load.
     with pytest.raises(RuntimeError, match="size"):
         model(tokens(1, 4, "cpu"), attention_mask=mask and torch.tensor(mask))
+
+
+@pytest.mark.parametrize("padding", [None, [[0, 1, 1, 1]]])
+@pytest.mark.parametrize("name", ["causal", "bidirectional"])
+def test_our_mask_is_refused_once_a_model_has_padded_it_out_to_its_keys(name, padding, device):
+    # DeepSeek-V4 does so in Transformers 5.17.
+    function = getattr(hf.masking_utils, f"{name}_mask_function")
+    padding = padding and torch.tensor(padding, device=device)
+    mask = build_mask(1, 4, 4, mask_function=function, attention_mask=padding, device=device)
+    q = torch.randn(1, 2, 4, 16, device=device)
+    with refused("attention_mask of shape"):
+        attend(torch.nn.Module(), q, q, q, torch.nn.functional.pad(mask, (0, 4 - mask.shape[-1])))
 
 
 @pytest.mark.parametrize("route", ["position_ids", "cu_seq_lens"])

@@ -16,6 +16,8 @@ def installed():
         hf.AttentionInterface().get("warpwave"),
         hf.AttentionMaskInterface().get("warpwave"),
         hf.PreTrainedModel.get_correct_attn_implementation,
+        hf.PreTrainedModel.set_attn_implementation,
+        hf.WhisperForConditionalGeneration.generate,
     )
 
 
@@ -46,6 +48,15 @@ def test_a_loaded_model_can_switch(device, quick_backend):
         model(ids)
     assert (before.calls, before.backends) == (0, set())
     assert (after.calls, after.backends) == (LAYERS, {quick_backend})
+
+
+def test_a_switch_reaches_parts_that_hold_a_copy_of_the_config(device):
+    model, ids = build("t5", device, "sdpa"), tokens(1, 4, device)
+    for name, calls in (("warpwave", 3 * LAYERS), ("eager", 0)):
+        model.set_attn_implementation(name)
+        with watch() as seen:
+            model(ids, decoder_input_ids=ids)
+        assert seen.calls == calls
 
 
 def test_a_subclass_of_a_supported_model_is_accepted(device):

@@ -25,22 +25,29 @@ def padded_run(side, lengths, device):
 
 
 @pytest.mark.parametrize("side", [None, "left", "right"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma2", "gemma3_text", "gpt_oss"])
 def test_padded_batches_match_eager(family, side, device, quick_backend):
     run = padded_run(side, [140, 1, 67], device)
     assert assert_matches_eager(build(family, device).train(), run, backend=quick_backend).calls == LAYERS
 
 
-@pytest.mark.parametrize("family", ["qwen2", "bert"])
+@pytest.mark.parametrize("family", ["qwen2", "bert", "gemma2", "gpt_oss"])
 def test_every_backend_serves_a_padded_batch(family, device, backend):
     run = padded_run("left", [11, 7], device)
     assert assert_matches_eager(build(family, device).train(), run, backend=backend).calls == LAYERS
 
 
 @pytest.mark.parametrize("side", [None, "left"])
-@pytest.mark.parametrize("family", ["modernbert", "qwen2_moe", "gemma3_text", "llama4_text"])
+@pytest.mark.parametrize("family", ["modernbert", "qwen2_moe", "llama4_text"])
 def test_windows_and_chunks_known_only_to_the_mask_match_eager(family, side, device, quick_backend):
     assert_matches_eager(build(family, device), padded_run(side, [19, 12], device), backend=quick_backend)
+
+
+def test_heads_wider_than_256_match_eager(device, quick_backend):
+    if quick_backend == "hopper":
+        pytest.skip("hopper stops at 256")
+    model = build("gemma3_text", device, head_dim=512)
+    assert assert_matches_eager(model, padded_run("left", [19, 12], device), backend=quick_backend).calls == LAYERS
 
 
 def test_padding_in_the_middle_of_a_row_is_hidden(device, quick_backend):
@@ -117,8 +124,9 @@ def test_prefix_tuning_matches_eager(device, quick_backend):
     assert_matches_eager(model, padded_run("left", [9, 5], device), backend=quick_backend)
 
 
-def test_autocast_over_float32_weights_matches_eager(device, quick_backend):
-    # Rotary embedding leaves q and k in float32 while v is bfloat16.
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_autocast_over_float32_weights_matches_eager(family, device, quick_backend):
+    # Rotary embedding leaves q and k in float32, like the sinks, while v is bfloat16.
     ids, mask = tokens(2, 33, device), padding_mask("left", [33, 20], device)
 
     def run(model):
@@ -127,4 +135,4 @@ def test_autocast_over_float32_weights_matches_eager(device, quick_backend):
             logits = model.float()(ids, attention_mask=mask).logits[mask.bool()]
         return with_gradients(model, logits)
 
-    assert_matches_eager(build("llama", device), run, backend=quick_backend, dtype=torch.bfloat16)
+    assert_matches_eager(build(family, device), run, backend=quick_backend, dtype=torch.bfloat16)

@@ -5,6 +5,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from warpwave.compat.transformers._layer import attend
 from warpwave.compat.transformers._masks import build_mask
 from warpwave.compat.transformers._models import NAME, refuse_unreachable_models
+from warpwave.compat.transformers._switching import return_after_timestamps, switch_whole_models
 from warpwave.compat.transformers._watch import Watch, watch
 
 __all__ = ["Watch", "register", "watch"]
@@ -16,3 +17,5 @@ def register() -> None:
     # With no mask builder under the same name, Transformers would drop padding without a word.
     AttentionMaskInterface.register(NAME, build_mask)
     refuse_unreachable_models()
+    switch_whole_models()
+    return_after_timestamps()

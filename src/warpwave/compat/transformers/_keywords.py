@@ -10,6 +10,7 @@ _USED = frozenset({"cu_seq_lens_k", "cu_seq_lens_q", "position_ids", "seq_idx"})
 # Meant for other parts of the model. They arrive because each layer hands its keywords down.
 _IDLE = frozenset(
     {
+        "cache",
         "cache_position",
         "encoder_attention_mask",
         "encoder_hidden_states",
@@ -36,19 +37,11 @@ _ACCEPTED = _USED | _IDLE
 _LACKING = {
     "head_mask": "head masks",
     "output_attentions": "returning the attention weights",
-    "position_bias": "an additive position bias",
-    "s_aux": "attention sinks",
-    "softcap": "soft-capping of scores",
 }
 
 
-def check(module: object, dropout: float, keywords: dict[str, Any]) -> None:
+def check(module: object, keywords: dict[str, Any]) -> None:
     """Raise if `module` asks for anything that we would not do. None and False ask for nothing."""
-    if dropout:
-        raise NotImplementedError(
-            f"{type(module).__name__} asks for attention dropout {dropout}, which warpwave lacks; "
-            "set it to 0 in the model's config"
-        )
     for name, value in keywords.items():
         if name in _ACCEPTED or value is None or value is False:
             continue

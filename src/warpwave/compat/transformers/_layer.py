@@ -21,13 +21,17 @@ def attend(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     deterministic: bool | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
     **keywords: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attend (batch, heads, length, dim) inputs; the output is (batch, length, heads, dim), with no weights.
 
     As in eager attention, a mask is the whole truth: `is_causal` and `sliding_window` count only without one.
+    `s_aux` holds each head's sink. Keywords that are not named here are accounted for in `_keywords`.
     """
-    _keywords.check(module, dropout, keywords)
+    _keywords.check(module, keywords)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     packing = _packing(module, keywords)
     if attention_mask is None:
@@ -38,6 +42,14 @@ def attend(
         raise NotImplementedError(f"warpwave cannot apply an attention_mask of type {type(attention_mask).__name__}")
 
     options: dict[str, Any] = {"layout": "bshd", "scale": scaling, "deterministic": bool(deterministic), **masking}
+    if dropout and module.training:  # Some models pass their rate in eval mode too, where eager attention ignores it.
+        options["dropout"] = dropout
+    if softcap is not None:
+        options["softcap"] = softcap
+    if s_aux is not None:
+        options["sinks"] = s_aux
+    if position_bias is not None:
+        options["bias"] = position_bias + options["bias"] if "bias" in options else position_bias
     out = ww.attention(q, k, v, **options)
     _watch.record(q, k, v, options)
     return out, None

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from warpwave.compat.transformers import _documents, _keywords, _search, _strips
+from warpwave.compat.transformers import _documents, _keywords, _search, _strips, _tiles
 from warpwave.compat.transformers._carrier import Band, Spans, pack
 from warpwave.compat.transformers._patterns import Pattern, is_intersection, recognise
 
@@ -23,7 +23,7 @@ def build_mask(
     device: torch.device | str = "cpu",
     **hints: Any,
 ) -> torch.Tensor:
-    """Describe, in linear memory, which keys each query sees.
+    """Describe which keys each query sees, without writing out the mask.
 
     `mask_function(b, h, q, kv)` and the padding in `attention_mask` say it all, so `hints` go unread. Both index the
     whole sequence, in which the first query is token `q_offset` (a tensor under a static cache) and the first key is
@@ -62,14 +62,17 @@ def build_mask(
             return rows[:, 0]
 
         keys = own_key.new_ones((1, kv_length), dtype=torch.bool) if valid is None else valid
-        first, end = _strips.scan(strip, batch_size, q_length, keys, "the model's mask function")
+        first, end, gapped = _strips.scan(strip, batch_size, q_length, keys)
+        if gapped:
+            tiles = _tiles.compress(lambda start, stop: strip(start, stop) & keys[:, None], q_length)
+            return pack(Spans(first, end, keys, own_key[:, :1], tiles), device)
     if valid is not None:
         first, end = _trim_padding(first, end, valid)
     return pack(Spans(first, end, valid, own_key[:, :1]), device)
 
 
 def _is_band(pattern: Pattern, shift: int | torch.Tensor, q_len: int, kv_len: int) -> bool:
-    if pattern.chunks or pattern.documents:
+    if pattern.chunks or pattern.documents or not pattern.band().is_usual():
         return False
     if pattern.band() == Band(None, None):
         return True
