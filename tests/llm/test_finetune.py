@@ -82,6 +82,12 @@ def test_the_loss_curve_does_not_depend_on_how_it_is_computed(train, change, tol
     assert other.backend == change.get("attention", usual.backend)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_a_model_with_a_cap_or_with_dropout_trains_as_under_eager(train, family, tmp_path, tolerance):
+    model = save_model(tmp_path / "model", family)
+    assert train(model, steps=3).losses == pytest.approx(train(model, steps=3, attention="eager").losses, abs=tolerance)
+
+
 def test_the_seed_changes_the_training_but_not_the_held_out_text(train):
     first, second = train(steps=2), train(steps=2, seed=1)
     assert first.losses != second.losses
@@ -184,8 +190,7 @@ def test_the_output_and_the_data_are_checked_before_the_weights_load(train, llam
 @pytest.mark.parametrize(
     ("family", "overrides", "error", "message"),
     [
-        ("bloom", {}, NotImplementedError, "BloomForCausalLM"),
-        ("gemma2", {}, NotImplementedError, r"softcap.*; try --attention eager$"),
+        ("bloom", {}, NotImplementedError, r"BloomForCausalLM.*; try --attention eager$"),
         ("bert", {}, ValueError, "only causal language models"),
         ("lfm2", {}, NotImplementedError, "lets one packed document see"),
         ("llama", {"vocab_size": 100}, ValueError, "the model has only 100 tokens"),

@@ -63,7 +63,7 @@ def finetune(
     say(f"data           {count_tokens(training):,} tokens to train on, {count_tokens(held_out):,} held out")
     say(f"steps          {steps:,} of up to {settings.batch} x {length:,} tokens; a pass takes {len(first_pass):,}")
     if rate := pretrained.disable_attention_dropout(config):
-        say(f"note           attention dropout ({rate:g}) is turned off: warpwave's kernels do not support it")
+        say(f"note           attention dropout ({rate:g}) is turned off, so that every --attention trains alike")
 
     with _advice(settings, length):
         if device.type == "cuda":
