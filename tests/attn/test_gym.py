@@ -6,6 +6,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import warpwave as ww
 from tests.attn.oracle import assert_within_contract, random_qkv, with_gradients
+from tests.attn.variants import thinned
 
 masks = pytest.importorskip("attn_gym.masks")
 mods = pytest.importorskip("attn_gym.mods")
@@ -115,13 +116,13 @@ def assert_matches_flex(options, shapes, backend, device):
         torch.testing.assert_close(got[0].cpu(), flex_attention(q, k, v, given.get("score_mod"), blocks))
 
 
-@pytest.mark.parametrize("name", MASKS)
+@thinned("name", MASKS, gpu=["generate_doc_mask_mod", "generate_natten"], interpreter=["generate_natten"])
 def test_mask(name, backend, device):
     exported = getattr(masks, name.split(",")[0])
     assert_matches_flex(lambda on: {"mask": MASKS[name](exported, on)}, (), backend, device)
 
 
-@pytest.mark.parametrize("name", MODS)
+@thinned("name", MODS, gpu=["generate_graphormer_spatial_bias"], interpreter=[])
 def test_score_mod(name, backend, device):
     exported, (make, shapes) = getattr(mods, name.split(",")[0]), MODS[name]
     assert_matches_flex(lambda on, *learned: {"score_mod": make(exported, on, *learned)}, shapes, backend, device)

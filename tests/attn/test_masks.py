@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention.flex_attention import create_mask
 
 import warpwave as ww
+from tests.attn.variants import thinned
 from warpwave import masks
 
 BATCH, HEADS, HEIGHT, WIDTH = 2, 2, 5, 7
@@ -66,7 +67,7 @@ def seen_by(attend, device):
     return attend(q, q, v)[..., :LENGTH].cpu() > 0
 
 
-@pytest.mark.parametrize("name", CASES)
+@thinned("name", CASES, gpu=["neighbourhood", "nested"])
 def test_attention_sees_just_the_keys_that_the_mask_names(name, backend, device, ints):
     make, rule = CASES[name]
     seen = seen_by(lambda *qkv: ww.attention(*qkv, layout="bhsd", mask=make(ints), backend=backend), device)

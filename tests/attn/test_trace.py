@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpwave as ww
 from tests.attn.oracle import Capturing, assert_right, random_qkv
+from tests.attn.variants import thinned
 from warpwave.attn.execute import array
 from warpwave.attn.mods.evaluate import Evaluation
 from warpwave.attn.mods.functions import LOWERINGS
@@ -262,7 +263,7 @@ def test_random_float_expressions_and_their_slopes():
         torch.testing.assert_close((values, slope), found, rtol=2e-5, atol=2e-6, msg=source)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@thinned("seed", range(10), gpu=[0, 1], interpreter=[0, 1])
 def test_random_expressions_in_attention(seed, backend, device):
     draw, names = random.Random(seed), captured(device)
     terms = [expression(draw, "F", 3), expression(draw, "F", 3), f"{expression(draw, 'I', 4)} % 5 / 4"]
@@ -578,7 +579,11 @@ def assert_compiled_matches(call, device, lengths, **compiling):
 
 @pytest.mark.real_buffers
 @pytest.mark.parametrize(
-    "call", [from_outside, from_an_input, from_an_intermediate, from_a_module, from_shapes, recomputed]
+    "call",
+    [
+        *(from_a_module, from_shapes, recomputed),
+        *(pytest.param(call, marks=pytest.mark.slow) for call in (from_outside, from_an_input, from_an_intermediate)),
+    ],
 )
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_mods_and_what_they_capture_compile_into_one_graph(call, dynamic, device):
