@@ -117,7 +117,7 @@ def masked_scores(
 ):
     """(Lq, H, Lk) for one sequence, -inf where hidden."""
     offset = diagonal(len(q), len(k), band.get("align", "bottom_right"))
-    if rotary is not None:
+    if rotary is not None and len(k):  # With no keys, the first query lies one row past the tables.
         q, k = rotated(q, offset, rotary), rotated(k, 0, rotary)
     s = torch.einsum("qhd,khd->qhk", q, k) * scale
     b = torch.full((), number, device=s.device)

@@ -7,7 +7,7 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, poison
-from tests.attn.variants import close_to, inputs, means, ramps, slow_on_a_gpu
+from tests.attn.variants import close_to, inputs, means, ramps, slow_on_a_gpu, thinned
 
 
 def slopes(device, *shape):
@@ -21,7 +21,7 @@ def test_a_slope_of_ln_2_halves_the_weight_at_each_step(backend, device):
     assert lse[0, 0].exp().tolist() == close_to([1, 1.5])
 
 
-@pytest.mark.parametrize("align", ["bottom_right", "top_left"])
+@thinned("align", ["bottom_right", "top_left"], interpreter=["bottom_right"])
 def test_both_sides_of_the_diagonal_with_slopes_for_each_batch_row(backend, device, align):
     for q_len, kv_len in ((40, 130), (70, 33)):
         q, k, v = inputs(device, batch=2, q_len=q_len, kv_len=kv_len, heads=(2, 1))

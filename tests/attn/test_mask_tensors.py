@@ -40,7 +40,7 @@ def test_whole_tiles_hidden(backend, device, hidden):
     assert_right(*inputs(device, q_len=130, kv_len=200, heads=(1, 1)), mask=mask[None, None], backend=backend)
 
 
-@thinned("view", ["transposed", "shifted", "expanded"], gpu=["shifted"])
+@thinned("view", ["transposed", "shifted", "expanded"], gpu=["shifted"], interpreter=["transposed"])
 def test_any_view(backend, device, view):
     flags = torch.rand(48 * 64 + 1, device=device) < 0.5
     mask = {

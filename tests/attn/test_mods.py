@@ -96,7 +96,7 @@ def test_nan_at_a_visible_position_is_not_hidden(backend, device):
     assert out.isnan().all(-1).all(-1)[0].tolist() == [i == 3 for i in range(33)]
 
 
-@slow_on_a_gpu
+@slow_on_kernels
 @pytest.mark.parametrize(
     "score_mod",
     [

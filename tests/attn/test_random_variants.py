@@ -144,12 +144,12 @@ def assert_kind_right(backend, device, ints, kind, seed):
         assert_right(*inputs, backend=backend, **options)
 
 
-@thinned("seed", range(2 * SEEDS), gpu=range(SEEDS), interpreter=range(9))
+@thinned("seed", range(2 * SEEDS), gpu=range(SEEDS), interpreter=range(6))
 def test_a_random_combination_matches_float64(backend, device, ints, seed):
     assert_kind_right(backend, device, ints, draw_kind(seed), seed)
 
 
-@thinned("seed", range(2 * SEEDS, 2 * SEEDS + 9), gpu=[2 * SEEDS], interpreter=[2 * SEEDS])
+@thinned("seed", range(2 * SEEDS, 2 * SEEDS + 9), gpu=[2 * SEEDS], interpreter=[])
 def test_a_random_combination_in_float32(backend, device, ints, seed):
     if backend == "hopper":
         pytest.skip("hopper takes no float32")

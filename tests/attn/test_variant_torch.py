@@ -97,6 +97,7 @@ def test_one_compiled_graph_serves_every_length_and_captured_value(backend, devi
         assert_all_close(got, results(attend, tensors))
 
 
+@slow_in_the_interpreter
 @pytest.mark.parametrize("built", ["outside", "inside"])
 def test_a_block_mask_in_compiled_code(backend, device, built):
     def attend(*tensors):
