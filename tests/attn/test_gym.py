@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import warpwave as ww
-from tests.attn.oracle import assert_within_contract, random_qkv, with_gradients
+from tests.attn.oracle import NAMES, assert_within_contract, random_qkv, with_gradients
 from tests.attn.variants import thinned
 
 masks = pytest.importorskip("attn_gym.masks")
@@ -87,7 +87,7 @@ def by_flex(q, k, v, mask=None, score_mod=None):
     positions = [x.flatten() for x in axes]
     scores = q @ k.mT * q.shape[-1] ** -0.5
     if score_mod is not None:
-        scores = torch.vmap(score_mod)(scores.flatten(), *positions).view_as(scores)
+        scores = torch.vmap(score_mod)(scores.flatten(), *positions).view_as(scores).to(q.dtype)
     seen = torch.ones_like(scores, dtype=torch.bool) if mask is None else torch.vmap(mask)(*positions).view_as(scores)
     blind = ~seen.any(-1, keepdim=True)
     scores = scores.masked_fill(~seen & ~blind, -torch.inf)
@@ -96,7 +96,8 @@ def by_flex(q, k, v, mask=None, score_mod=None):
 
 def assert_matches_flex(options, shapes, backend, device):
     """`options(device, *learned)` gives the mask or the score_mod."""
-    q, k, v = random_qkv("cpu", batch=BATCH, q_len=LENGTH, dims=(16, 16), dtype=torch.float32, layout="bhsd")
+    dtype = torch.float16 if backend == "hopper" else torch.float32
+    q, k, v = random_qkv("cpu", batch=BATCH, q_len=LENGTH, dims=(16, 16), dtype=dtype, layout="bhsd")
     dout, learned = torch.randn_like(q), [torch.randn(shape) for shape in shapes]
 
     def ours(q, k, v, *learned):
@@ -107,13 +108,15 @@ def assert_matches_flex(options, shapes, backend, device):
 
     got = with_gradients(ours, *(x.to(device) for x in (q, k, v, dout)), learned=[x.to(device) for x in learned])
     exact = with_gradients(theirs, *(x.double() for x in (q, k, v, dout)), learned=[x.double() for x in learned])
-    for name, ours_, exact_ in zip(("out", "lse", "dq", "dk", "dv", *map(str, shapes)), got, exact, strict=True):
-        assert_within_contract(name, ours_.cpu(), exact_, exact_.float())
+    in_dtype = with_gradients(theirs, q, k, v, dout, learned=learned)
+    for results in zip((*NAMES, *map(str, shapes)), (x.cpu() for x in got), exact, in_dtype, strict=True):
+        assert_within_contract(*results, dtype)
 
     given = options("cpu", *learned)
     blocks = create_block_mask(given["mask"], BATCH, HEADS, LENGTH, LENGTH, "cpu") if "mask" in given else None
     with torch.compiler.set_stance("force_eager"):
-        torch.testing.assert_close(got[0].cpu(), flex_attention(q, k, v, given.get("score_mod"), blocks))
+        flex = flex_attention(q.float(), k.float(), v.float(), given.get("score_mod"), blocks)
+    torch.testing.assert_close(flex, exact[0].float())
 
 
 @thinned("name", MASKS, gpu=["generate_doc_mask_mod", "generate_natten"], interpreter=["generate_natten"])

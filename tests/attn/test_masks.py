@@ -62,8 +62,8 @@ def by_loops(rule):
 
 def seen_by(attend, device):
     """With equal scores and one-hot values, the output is positive just where a key is seen."""
-    q = torch.zeros(BATCH, HEADS, LENGTH, 16, device=device)
-    v = torch.eye(LENGTH, 64, device=device).expand(BATCH, HEADS, -1, -1)
+    q = torch.zeros(BATCH, HEADS, LENGTH, 64, device=device, dtype=torch.float16)
+    v = torch.eye(LENGTH, 64).to(q).expand(BATCH, HEADS, -1, -1)
     return attend(q, q, v)[..., :LENGTH].cpu() > 0
 
 

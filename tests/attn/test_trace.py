@@ -274,7 +274,8 @@ def test_random_expressions_in_attention(seed, backend, device):
         tuple(names[name] for name in learned),
     )
     mask = function(f"{expression(draw, 'B', 4)} | (j % 8 == 0)", names, "b, h, i, j")
-    q, k, v = random_qkv(device, batch=2, q_len=21, kv_len=37, heads=(3, 1), dtype=torch.float32)
+    dtype = torch.float16 if backend == "hopper" else torch.float32
+    q, k, v = random_qkv(device, batch=2, q_len=21, kv_len=37, heads=(3, 1), dtype=dtype)
     assert_right(q, k, v, score_mod=score_mod, mask=mask, backend=backend)
 
 
