@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.compiler import is_compiling
 
 from warpwave.attn import execute, ops
@@ -124,7 +125,7 @@ class _Gradients(torch.autograd.Function):
     @staticmethod
     def forward(constants: Constants, *tensors: Any) -> tuple[Tensor, ...]:
         settings = ops.pack(tensors[7 : 7 + EXTRAS], tensors[7 + EXTRAS :], constants.options)
-        if not any(x is not None and torch._C._functorch.is_legacy_batchedtensor(x) for x in tensors[5:7]):
+        if is_compiling() or not any(x is not None and is_legacy_batchedtensor(x) for x in tensors[5:7]):
             return tuple(ops.backward(*tensors[:7], *settings))
         if settings[EXTRAS]:
             raise NotImplementedError(

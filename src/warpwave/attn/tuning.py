@@ -12,6 +12,7 @@ class Tiles(NamedTuple):
     stages: int
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
     apart: bool = False  # dk and dv are made by a launch each: a fifth product, but half the registers.
+    registers: int = 0  # NVIDIA only: a thread's most, so that a mod does not cost a second program its place.
 
     def __str__(self) -> str:
         apart = ", dk and dv apart" if self.apart else ""

@@ -1,7 +1,8 @@
 """Running launches in Triton's interpreter, with its faults mended for the length of each launch.
 
 As shipped (3.6 to 3.9) it multiplies the bit patterns of bfloat16 in `tl.dot` and truncates when it converts to
-bfloat16, both in silence; 3.6 also fails on a `range` with a run-time bound under NumPy 2.4.
+bfloat16, both in silence; 3.6 also fails on a `range` with a run-time bound under NumPy 2.4. A comparison of
+scalars keeps its operands' type, and so cannot be combined with a tile of booleans.
 """
 
 import contextlib
@@ -44,6 +45,7 @@ def _mended() -> Iterator[None]:
         interpreter._patch_lang_tensor,
         interpreter._patch_lang,
     )
+    binary = builder.binary_op
     scopes: dict[tuple[bool, bool], Any] = {}
 
     def widened(x: Any) -> Any:
@@ -62,6 +64,10 @@ def _mended() -> Iterator[None]:
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         return handle(np.where(np.isnan(value), 0x7FC0, nearest_even).astype(np.uint16), tl.bfloat16)
 
+    def mended_binary(self: Any, *args: Any) -> Any:
+        result = binary(self, *args)
+        return handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     def mended_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -76,7 +82,7 @@ def _mended() -> Iterator[None]:
         return interpreter._LangPatchScope()
 
     with (
-        mock.patch.multiple(builder, create_dot=mended_dot, cast_impl=mended_cast),
+        mock.patch.multiple(builder, create_dot=mended_dot, cast_impl=mended_cast, binary_op=mended_binary),
         mock.patch.multiple(interpreter, _patch_lang_tensor=mended_tensor, _patch_lang=patch_language_once),
         np.errstate(all="ignore"),
     ):

@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, dropout, pipeline
+from warpwave.attn.hopper import copies, dropout, pipeline, positions
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
@@ -21,7 +21,7 @@ from warpwave.attn.tiles import lists, ranges, schedule, sequence, softmax, vari
 from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
-from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
+from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 
 DQ_COLUMNS = gl.constexpr(64)
 """dq is made in pieces this wide, which is all that its warpgroup has registers for."""
@@ -196,13 +196,14 @@ def _dk_dv(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
+    KEYS_IN_REGISTERS: gl.constexpr = _roomy(SPEC) and (SPEC.score is None or SPEC.additive)
     kv_at, at, ds_at = pipeline.start(), pipeline.start(), pipeline.start()
     work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     while work < order.total:
         tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
         reach = ranges.query_blocks(tile, sizes, SPEC)
         first = tile.first + GROUP * GROUP_ROWS
-        if _roomy(SPEC):
+        if KEYS_IN_REGISTERS:
             k, v = _own_keys(shared, kv_at.slot, GROUP)
             k, v = k.load(pipeline.left_operand(SPEC.block_q)), v.load(pipeline.left_operand(SPEC.block_q))
         dk = gl.zeros([GROUP_ROWS, SPEC.qk_width], gl.float32, pipeline.accumulator(SPEC.qk_width))
@@ -213,7 +214,7 @@ def _dk_dv(
             for EDGE in gl.static_range(1, -1, -1):
                 for n in range(ranges.count(blocks, EDGE)):
                     q_first = lists.block(ranges.nth(blocks, n, EDGE), tile, q_head, varied, SPEC) * SPEC.block_q
-                    if not _roomy(SPEC):
+                    if not KEYS_IN_REGISTERS:
                         k, v = _own_keys(shared, _unhoisted(kv_at.slot, at), GROUP)
                     visit = Visit(tile, q_head, q_first, first, streams, at, ds_at)
                     dk, dv = _visit(dk, dv, k, v, visit, spans, varied, shared, sizes, SPEC, GROUP, EDGE == 1)
@@ -268,8 +269,7 @@ def _visit(
     SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
     QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
     at, ds_at = visit.at, visit.ds_at
-    q_idx = pipeline.positions(visit.q_first, SPEC.block_q, 1, SCORES)
-    site = Site(visit.tile, visit.head, q_idx, pipeline.positions(visit.kv_first, GROUP_ROWS, 0, SCORES))
+    site = positions.site_of(visit.tile, visit.head, visit.q_first, visit.kv_first, SPEC.block_q, True)
     # The mask, and a mod that only adds, are the product's addend, so are made while the scores' registers are free.
     AHEAD: gl.constexpr = SPEC.score is None or SPEC.additive
     mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
@@ -302,7 +302,7 @@ def _visit(
     p_left = gl.convert_layout(
         dropout.apply(p, words, True) if SPEC.dropout else p, pipeline.left_operand(SPEC.v_width)
     )
-    if not _roomy(SPEC) or SPEC.dropout:
+    if not _roomy(SPEC) or SPEC.dropout or SPEC.sloped:
         sloped = pipeline.narrow(sloped, q.dtype)
 
     if _roomy(SPEC):

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, dropout, pipeline
+from warpwave.attn.hopper import copies, dropout, pipeline, positions
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
@@ -15,7 +15,7 @@ from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Reach, Tile
 from warpwave.attn.tiles.softmax import Softmax
-from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
+from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 
 GROUPS = gl.constexpr(2)
 
@@ -36,7 +36,7 @@ class Queries(NamedTuple):
 
     tile: Tile
     head: gl.tensor
-    q_idx: gl.tensor
+    first: gl.tensor
     bounds: gl.tuple
     blocks: Reach
 
@@ -160,9 +160,7 @@ def _attend(
         hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
         lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
         at = _skip(shared, at, loaded_hi - hi)
-        rows = Queries(
-            tile, head, pipeline.positions(first, GROUP_ROWS, 0, pipeline.accumulator(SPEC.block_kv)), bounds, blocks
-        )
+        rows = Queries(tile, head, first, bounds, blocks)
         q = shared.q.index(q_at.slot * GROUPS + GROUP)
         if not (SPEC.unbounded and SPEC.v_width > 64):  # Such a mod may well need the registers.
             q = q.load(pipeline.left_operand(SPEC.block_kv))  # Each product then reads a third less shared memory.
@@ -247,29 +245,15 @@ def _modified(
     SPEC: gl.constexpr,
 ) -> gl.tensor:
     """A block's scores after the mod and the masks."""
-    kv_idx = pipeline.positions(kv_first, SPEC.block_kv, 1, pipeline.accumulator(SPEC.block_kv))
-    site = Site(rows.tile, rows.head, rows.q_idx, kv_idx)
+    site = positions.site_of(rows.tile, rows.head, rows.first, kv_first, SPEC.block_kv, False)
     s, _slope = variation.modified(s, site, varied, sizes, SPEC)
     if (rank < rows.blocks.full_lo) | (rank >= rows.blocks.full_hi):
-        seen = _columns_before(rows.bounds[1], kv_idx)
-        if SPEC.left or spans.first is not None:
-            seen &= ~_columns_before(rows.bounds[0], kv_idx)
-        each = gl.arange(0, SPEC.block_kv, gl.SliceLayout(0, s.type.layout))[None, :]
-        seen = (seen & (1 << ((each & ~7) // 4 + (each & 1)))) != 0
+        start = rows.bounds[0] if SPEC.left or spans.first is not None else None
+        seen = positions.between(start, rows.bounds[1], kv_first, SPEC.block_kv)
         if spans.valid is not None:
-            seen &= scores.is_valid(kv_idx, rows.tile, spans)
+            seen &= scores.is_valid(site.kv_idx, rows.tile, spans)
         s = gl.where(variation.allowed(seen, site, varied, SPEC), s, float("-inf"))
     return s
-
-
-@gluon.jit
-def _columns_before(end: gl.tensor, kv_idx: gl.tensor) -> gl.tensor:
-    """A bit for each of a thread's 32 columns, set if it lies before `end`. One instruction tests seven of them."""
-    each = gl.arange(0, kv_idx.shape[1], gl.SliceLayout(0, kv_idx.type.layout))[None, :]
-    ahead = gl.maximum(end - (kv_idx - (each & ~6)), 0)
-    count = (ahead >> 3) * 2 + gl.minimum(ahead & 7, 2)
-    # Unlike LLVM's shift, this one may be by 32 or more.
-    return ~gl.inline_asm_elementwise("shl.b32 $0, -1, $1;", "=r,r", [count], gl.int32, True, 1)
 
 
 @gluon.jit

@@ -37,18 +37,6 @@ def left_operand(columns: gl.constexpr) -> gl.DotOperandLayout:
 
 
 @gluon.jit
-def positions(first: gl.tensor, SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """first + arange(SIZE) along one axis of an `accumulator`, as one register and a constant for each value.
-
-    From a plain sum LLVM would work out every value ahead of the loop, and every difference of two, and spill them.
-    """
-    each = gl.arange(0, SIZE, gl.SliceLayout(1 - AXIS, LAYOUT))
-    BY_THREAD: gl.constexpr = 0b110 if AXIS == 1 else 0b110111
-    own = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [first + (each & BY_THREAD)], gl.int32, True, 1)
-    return gl.expand_dims((own & (2**30 - 1)) + (each & ~BY_THREAD), 1 - AXIS)
-
-
-@gluon.jit
 def narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """`x.to(DTYPE)` in pairs. LLVM converts one value at a time if the result is widened again."""
     CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"

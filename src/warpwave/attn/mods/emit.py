@@ -18,7 +18,8 @@ from warpwave.attn.variant import Array, Extent
 from warpwave.runtime.launch import contiguous_strides
 from warpwave.runtime.target import Target
 
-_PARAMETERS = "s, b, h, q_idx, kv_idx, diagonal, tensors, numbers"
+_OF_A_MASK = "b, h, q_idx, kv_idx, tensors, numbers"
+_OF_A_SCORE = f"{_OF_A_MASK}, s, diagonal, gap, steps"  # s is not scaled yet. For the last two see `variation.Site`.
 
 
 class Code(NamedTuple):
@@ -39,16 +40,16 @@ def score_code(problem: Problem, target: Target) -> Code:
     else:
         score = writer.let(f"tl.broadcast({writer[program.score].name}, s)[0]")
     slope = score if program.slope is None else writer[program.slope].name
-    return _code("score", _PARAMETERS, writer, f"return {score}, {slope}")
+    return _code("score", _OF_A_SCORE, writer, f"return {score}, {slope}")
 
 
 def mask_code(program: Program, extras: Sequence[Array], extent: Extent) -> Code:
-    """Returns whether each query may see each key. It has no use for `s`."""
+    """Returns whether each query may see each key."""
     if program.mask is None:
         return Code()
-    writer = Writer(program, extras, extent, 1.0, False)
+    writer = Writer(program, extras, extent)
     seen = writer[program.mask]
-    return _code("mask", _PARAMETERS, writer, f"return {seen.name if seen.varies else f'q_idx * 0 + {seen.name} != 0'}")
+    return _code("mask", _OF_A_MASK, writer, f"return {seen.name if seen.varies else f'q_idx * 0 + {seen.name} != 0'}")
 
 
 def scatter_code(problem: Problem, target: Target) -> Code:
@@ -68,7 +69,7 @@ def scatter_code(problem: Problem, target: Target) -> Code:
         wanted = " & ".join([f"({terms} != 0)", *inside])
         atomic = f"tl.atomic_add({at}, {terms}, mask={wanted}, sem='relaxed')"
         writer.lines.append(atomic if node.value in summed else f"tl.store({at}, {terms}, mask={wanted})")
-    return _code("scatter", f"{_PARAMETERS}, gradients, ds", writer, "")
+    return _code("scatter", f"{_OF_A_SCORE}, ds, gradients", writer, "")
 
 
 def _writer(problem: Problem, target: Target) -> Writer:

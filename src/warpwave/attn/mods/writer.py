@@ -31,6 +31,14 @@ _FLOAT_FORMS = {
 }
 
 
+class Line(NamedTuple):
+    """q * q_idx + kv * kv_idx + rest"""
+
+    q: int
+    kv: int
+    rest: str = "0"  # a scalar
+
+
 class Value(NamedTuple):
     """A variable of the emitted code."""
 
@@ -39,6 +47,7 @@ class Value(NamedTuple):
     most: int = 0  # An integer's magnitude is at most this, and it takes 64 bits only if it must.
     natural: bool = False  # whether an integer is never negative, whatever the operands
     factors: tuple[str, str] | None = None  # a tile and a scalar whose product it is
+    line: Line | None = None  # that an int32 equals
 
     def at_width(self, most: int) -> str:
         return f"{self.name}.to(tl.int64)" if self.most <= _INT32 < most else self.name
@@ -50,9 +59,11 @@ class Address(NamedTuple):
 
 
 class Writer:
-    """The body of one function of (s, b, h, q_idx, kv_idx, diagonal, tensors, numbers), where s is not scaled yet."""
+    """The body of one function, whose parameters `emit` lists. That of a mask has no `scale`."""
 
-    def __init__(self, program: Program, extras: Sequence[Array], extent: Extent, scale: float, quick: bool) -> None:
+    def __init__(
+        self, program: Program, extras: Sequence[Array], extent: Extent, scale: float | None = None, quick: bool = False
+    ) -> None:
         self.lines: list[str] = []
         self.numbers: list[int | float] = []
         self._program, self._extras, self._scale, self._quick = program, extras, scale, quick
@@ -104,9 +115,12 @@ class Writer:
         op, args = node.op, [self._values[x] for x in node.args]
         varies = _union(x.varies for x in args)
         if op == "score":
+            assert self._scale is not None
             return self._product("s", self.operand(self._scale))
+        if op in ("q_idx", "kv_idx"):
+            return Value(op, frozenset({op}), self._most[op], True, line=Line(int(op == "q_idx"), int(op == "kv_idx")))
         if op in self._most:
-            return Value(op, frozenset({op} & {"q_idx", "kv_idx"}), self._most[op], op != "diagonal")
+            return Value(op, varies, self._most[op], op != "diagonal")
         if op == "literal":
             text = f"float('{node.value}')" if node.kind == "float" else repr(node.value)
             name = self.let(f"tl.cast({text}, {_type_of(node.value)})")
@@ -136,8 +150,8 @@ class Writer:
         if op == "as_float":
             source = self._program.graph[node.args[0]]
             if source.op == "abs":  # On a float it is free.
-                return f"tl.abs({self._values[source.args[0]].name}.to(tl.float32))"
-            return f"{names[0]}.to(tl.float32)"
+                return f"tl.abs({self._as_float(self._values[source.args[0]])})"
+            return self._as_float(args[0])
         if op == "tanh":
             return f"arithmetic.{'quick_' if self._quick and 'score' in args[0].varies else ''}tanh({names[0]})"
         if op == "div":
@@ -145,6 +159,14 @@ class Writer:
                 return f"{names[0]} * (1.0 / {names[1]})"
             return f"{names[0]} / {names[1]}" if "score" in args[1].varies else f"arithmetic.divide({', '.join(names)})"
         return _FLOAT_FORMS[op].format(*names)
+
+    def _as_float(self, x: Value) -> str:
+        """The kernels have a cheaper way to the distance from a diagonal."""
+        if self._scale is None or x.line is None or x.line[:2] not in ((-1, 1), (1, -1)):
+            return f"{x.name}.to(tl.float32)"
+        if x.line.kv == 1:
+            return f"(gap + ({x.line.rest})).to(tl.float32) + steps"
+        return f"({x.line.rest} - gap).to(tl.float32) - steps"
 
     def _product(self, tile: str, scalar: str) -> Value:
         return Value(self.let(f"{tile} * {scalar}"), frozenset({"q_idx", "kv_idx", "score"}), factors=(tile, scalar))
@@ -190,7 +212,8 @@ class Writer:
             expression = f"tl.where({args[0].name}, {x}, {y})" if op == "where" else forms[op]
         if most <= _INT32 < width:
             expression = f"({expression}).to(tl.int32)"
-        return Value(self.let(expression), varies, most, natural)
+        line = _line(op, args) if width <= _INT32 else None
+        return Value(self.let(expression), varies, most, natural, line=line)
 
     def _quotient(self, node: Node, dividend: Value, x: str, y: str, width: int) -> str:
         divisor = self._program.graph[node.args[1]]
@@ -198,6 +221,15 @@ class Writer:
             factor, shift = map(self.operand, Divisor.of(value)[1:])
             return f"arithmetic.floor_divide_by({x}, {factor}, {shift}, {not dividend.natural})"
         return f"arithmetic.floor_divide({x}, {y})"
+
+
+def _line(op: str, args: list[Value]) -> Line | None:
+    lines = [x.line if x.varies else Line(0, 0, x.name) for x in args]
+    first, last = Line(0, 0) if op == "neg" else lines[0], lines[-1]
+    if op not in ("add", "sub", "neg") or first is None or last is None:
+        return None
+    sign = 1 if op == "add" else -1
+    return Line(first.q + sign * last.q, first.kv + sign * last.kv, f"({first.rest} {'+-'[sign < 0]} {last.rest})")
 
 
 def _range(op: str, x: Value, y: Value) -> tuple[int, bool]:

@@ -6,7 +6,7 @@ import triton.language as tl
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import dropout, lists, memory, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
-from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
+from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 
 
 @triton.jit(do_not_specialize_on_alignment=["lse", "dlse", "first", "end", "valid"])
@@ -56,9 +56,11 @@ def portable_dq(
     for EDGE in tl.static_range(2):
         if EDGE:
             kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+        upcoming = lists.nth(blocks, 0, tile, head, varied, EDGE, SPEC)
         for n in range(ranges.count(blocks, EDGE)):
-            at = lists.block(ranges.nth(blocks, n, EDGE), tile, head, varied, SPEC) * SPEC.block_kv
-            site = Site(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
+            at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
+            upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
+            site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
             k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
             v = memory.load(v_rows, at, SPEC.block_kv, SPEC.v_dim, SPEC.v_width, EDGE)
             s = tl.dot(q, k.T, input_precision="ieee")
@@ -125,10 +127,12 @@ def portable_dkdv(
             blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
             if SPEC.dropout:
                 streams = dropout.streams_of(tile, q_head, varied)
+            upcoming = lists.nth(blocks, 0, tile, q_head, varied, EDGE, SPEC)
             for n in range(ranges.count(blocks, EDGE)):
-                at = lists.block(ranges.nth(blocks, n, EDGE), tile, q_head, varied, SPEC) * SPEC.block_q
+                at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_q
+                upcoming = lists.nth(blocks, n + 1, tile, q_head, varied, EDGE, SPEC)
                 q_idx = at + tl.arange(0, SPEC.block_q)
-                site = Site(tile, q_head, q_idx[None, :], kv_idx)
+                site = variation.site_of(tile, q_head, q_idx[None, :], kv_idx)
                 q = memory.load(q_rows, at, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width, EDGE)
                 dout = memory.load(dout_rows, at, SPEC.block_q, SPEC.v_dim, SPEC.v_width, EDGE)
                 lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE)

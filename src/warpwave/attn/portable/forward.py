@@ -7,7 +7,7 @@ from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import dropout, lists, memory, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.softmax import Softmax
-from warpwave.attn.tiles.variation import Extras, Numbers, Site, Variation
+from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 
 
 @triton.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
@@ -48,9 +48,11 @@ def portable_forward(
     for EDGE in tl.static_range(2):  # Blocks that are wholly visible pay for no mask.
         if EDGE:
             kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+        upcoming = lists.nth(blocks, 0, tile, head, varied, EDGE, SPEC)
         for n in range(ranges.count(blocks, EDGE)):
-            at = lists.block(ranges.nth(blocks, n, EDGE), tile, head, varied, SPEC) * SPEC.block_kv
-            site = Site(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
+            at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
+            upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
+            site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
             k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
             s, _slope = variation.modified(tl.dot(q, k.T, input_precision="ieee"), site, varied, sizes, SPEC)
             if EDGE:

@@ -43,6 +43,8 @@ def _launch(
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
     if tiles.waves_per_eu:
         options["waves_per_eu"] = tiles.waves_per_eu
+    if tiles.registers and numbers is not None:
+        options["maxnreg"] = tiles.registers
     if plan.target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv):
         options["matrix_instr_nonkdim"] = 16
     values = (strides, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)

@@ -56,6 +56,17 @@ def block(rank: tl.tensor, tile: Tile, head: tl.tensor, variation: Variation, SP
         return tl.load(entries + tl.where(rank < 0, rank + listing.entries, rank))
 
 
+@triton.jit
+def nth(
+    walk: Reach, n: tl.tensor, tile: Tile, head: tl.tensor, variation: Variation, EDGE: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tensor:
+    """As `ranges.nth`, for the result of `ranks`. One past the last may be asked for, and means nothing.
+
+    Ask a turn ahead: Triton would spend half of a loop's stages on a load that the turn's other loads wait for.
+    """
+    return block(ranges.nth(walk, n, EDGE), tile, head, variation, SPEC)
+
+
 @dataclasses.dataclass(frozen=True)
 class ListSpec:
     block_q: int
@@ -153,7 +164,7 @@ def _evaluated(
     for row in range(0, SPEC.block_q, 16):
         q_idx = q_first + row + tl.arange(0, 16)[:, None]
         inside = (q_idx < lengths[0]) & (kv_idx < lengths[1])
-        counts += (inside & SPEC.mask(b, b, h, q_idx, kv_idx, b, tensors, numbers)).to(tl.int32)
+        counts += (inside & SPEC.mask(b, h, q_idx, kv_idx, tensors, numbers)).to(tl.int32)
     seen = tl.sum(counts)
     scores = tl.minimum(lengths[0] - q_first, SPEC.block_q) * tl.minimum(lengths[1] - kv_first, SPEC.block_kv)
     return tl.where(seen > 0, _SEEN, 0) | tl.where(seen < scores, _HIDDEN, 0)

@@ -78,6 +78,13 @@ class Site(NamedTuple):
     head: tl.tensor
     q_idx: tl.tensor
     kv_idx: tl.tensor
+    gap: tl.tensor  # kv_idx - q_idx is this integer plus `steps`
+    steps: tl.tensor  # float32
+
+
+@triton.jit
+def site_of(tile: Tile, head: tl.tensor, q_idx: tl.tensor, kv_idx: tl.tensor) -> Site:
+    return Site(tile, head, q_idx, kv_idx, kv_idx - q_idx, tl.cast(-0.0, tl.float32))  # Adding -0 takes no instruction.
 
 
 @triton.jit
@@ -88,8 +95,9 @@ def modified(
     if SPEC.score is None:
         return s, s
     else:
-        b, diagonal, tensors = site.tile.sequence, sequence.diagonal(site.tile, sizes), variation.extras.tensors
-        return SPEC.score(s, b, site.head, site.q_idx, site.kv_idx, diagonal, tensors, variation.numbers.score)
+        rest = (s, sequence.diagonal(site.tile, sizes), site.gap, site.steps)
+        tensors, numbers = variation.extras.tensors, variation.numbers.score
+        return SPEC.score(site.tile.sequence, site.head, site.q_idx, site.kv_idx, tensors, numbers, *rest)
 
 
 @triton.jit
@@ -104,7 +112,7 @@ def allowed(seen: tl.tensor, site: Site, variation: Variation, SPEC: tl.constexp
     """`seen`, less what the mask function hides."""
     if SPEC.mask is not None:
         b, tensors = site.tile.sequence, variation.extras.tensors
-        seen = seen & SPEC.mask(b, b, site.head, site.q_idx, site.kv_idx, b, tensors, variation.numbers.mask)
+        seen = seen & SPEC.mask(b, site.head, site.q_idx, site.kv_idx, tensors, variation.numbers.mask)
     return seen
 
 
@@ -136,9 +144,10 @@ def weights(
 @triton.jit
 def scatter(s: tl.tensor, ds: tl.tensor, site: Site, variation: Variation, sizes: Sizes, SPEC: tl.constexpr) -> None:
     """Add to the gradients of the extras. `ds` is that of the modified scores, queries by keys."""
-    b, diagonal, extras = site.tile.sequence, sequence.diagonal(site.tile, sizes), variation.extras
-    numbers, ds = variation.numbers.scatter, tl.where(site.q_idx < site.tile.q_len, ds, 0.0)
-    SPEC.scatter(s, b, site.head, site.q_idx, site.kv_idx, diagonal, extras.tensors, numbers, extras.gradients, ds)
+    extras, ds = variation.extras, tl.where(site.q_idx < site.tile.q_len, ds, 0.0)
+    rest = (s, sequence.diagonal(site.tile, sizes), site.gap, site.steps, ds)
+    tensors, numbers = extras.tensors, variation.numbers.scatter
+    SPEC.scatter(site.tile.sequence, site.head, site.q_idx, site.kv_idx, tensors, numbers, *rest, extras.gradients)
 
 
 @triton.jit
