@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import warpwave as ww
-import warpwave.attn.autograd  # noqa: F401  (Gives the forward op its gradient.)
+import warpwave.attn.autograd  # Gives the forward op its gradient.
 from tests.attn.oracle import assert_within_contract, eager, random_qkv, with_gradients
 from warpwave.attn import ops
 from warpwave.attn.problem import NO_INDICES, Indices, Options
