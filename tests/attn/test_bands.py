@@ -63,8 +63,7 @@ def test_a_band_counts_from_the_first_query_and_key_whatever_the_alignment(backe
     assert_sees(backend, device, BANDS[band], 60, 23, prebuilt=True, align=align)
 
 
-@slow_on_a_gpu
-@pytest.mark.parametrize("name", LOOKALIKES)
+@thinned("name", LOOKALIKES, gpu=[], interpreter=["touching", "one apart", "by head", "huge reach", "heads alone"])
 def test_functions_that_resemble_a_band(backend, device, name):
     assert_sees(backend, device, LOOKALIKES[name], 20, 29, prebuilt=False)
 

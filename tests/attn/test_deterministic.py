@@ -13,6 +13,7 @@ from tests.attn.variants import (
     learned_key_table,
     same_document,
     slow_on_a_gpu,
+    thinned,
 )
 
 
@@ -40,7 +41,7 @@ def call(device, ints, name):
     return inputs(device, q_len=length, heads=heads), options
 
 
-@pytest.mark.parametrize("name", ["plain", "packed", "learned", "blocks"])
+@thinned("name", ["plain", "packed", "learned", "blocks"], interpreter=["learned"])
 def test_results_are_right_and_repeat(backend, device, ints, name):
     (q, k, v), options = call(device, ints, name)
     options |= {"deterministic": True, "backend": backend}

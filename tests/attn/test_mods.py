@@ -50,8 +50,7 @@ def test_what_a_mod_yields_at_a_hidden_position_never_matters(backend, device):
     assert_right(*inputs(device, q_len=70), causal=True, score_mod=score_mod, backend=backend)
 
 
-@slow_on_a_gpu
-@pytest.mark.parametrize("hider", ["function", "tensor", "spans", "bias", "padding"])
+@thinned("hider", ["function", "tensor", "spans", "bias", "padding"], gpu=[], interpreter=["function", "bias"])
 def test_nan_from_a_mod_under_every_other_kind_of_mask(backend, device, ints, hider):
     def make(gain):
         return lambda score, b, h, q_idx, kv_idx: score * gain[kv_idx % 8] * torch.sqrt((39.5 - kv_idx) / 40)

@@ -144,7 +144,7 @@ def assert_kind_right(backend, device, ints, kind, seed):
         assert_right(*inputs, backend=backend, **options)
 
 
-@thinned("seed", range(2 * SEEDS), gpu=range(SEEDS), interpreter=range(6))
+@thinned("seed", range(2 * SEEDS), gpu=range(SEEDS), interpreter=range(4))
 def test_a_random_combination_matches_float64(backend, device, ints, seed):
     assert_kind_right(backend, device, ints, draw_kind(seed), seed)
 

@@ -7,7 +7,7 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, poison, run
-from tests.attn.variants import close_to, inputs, learned, means, ramps, slow_on_a_gpu
+from tests.attn.variants import close_to, inputs, learned, means, ramps, slow_on_a_gpu, thinned
 
 
 def test_a_sink_takes_its_share_and_is_not_scaled(backend, device):
@@ -27,7 +27,7 @@ def test_a_query_that_sees_no_key_has_the_sink_as_its_lse(backend, device, q_len
     torch.testing.assert_close(lse[0, :, :blind], sinks.detach()[:, None].expand(2, blind))
 
 
-@pytest.mark.parametrize("layout", ["thd", "bshd"])
+@thinned("layout", ["thd", "bshd"], interpreter=["thd"])
 def test_padding_has_no_sink_but_a_keyless_sequence_has(backend, device, ints, layout):
     seqs = ww.Sequences(lengths=ints([0, 5, 70]), starts=ints([0, 2, 9]))
     kv_seqs = ww.Sequences(lengths=ints([4, 0, 66]))

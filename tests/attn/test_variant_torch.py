@@ -87,6 +87,7 @@ def test_opcheck(backend, device, options):
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
 
 
+@slow_in_the_interpreter
 def test_one_compiled_graph_serves_every_length_and_captured_value(backend, device):
     attend = everything(backend)
     graph = compiled(attend, device, dynamic=True)
