@@ -10,6 +10,34 @@ import warpwave as ww
 from warpwave.runtime import offline
 
 
+def documents(batch, length):
+    ids = torch.zeros(length, dtype=torch.int32)
+    return {"mask": ww.block_mask(ww.masks.documents(ids), None, None, length, length, device="cpu")}
+
+
+def fresh_functions(batch, length):
+    table = torch.zeros(batch + 1, length + 1)
+    return {
+        "score_mod": lambda s, b, h, i, j: s * (length / 7) + table[b, (i + j) // length],
+        "mask": lambda b, h, i, j: (i - j) % (length + 1) < batch,
+    }
+
+
+def every_variant(batch, length):
+    heads, bias = torch.ones(4), torch.zeros(1, 4, length, length, requires_grad=True)
+    return {"dropout": 0.1, "alibi": heads, "softcap": 9, "sinks": heads, "bias": bias} | fresh_functions(batch, length)
+
+
+VARIANTS = {
+    "dropout": lambda batch, length: {"dropout": 0.1},
+    "alibi": lambda batch, length: {"alibi": torch.ones(4)},
+    "deterministic": lambda batch, length: {"deterministic": True},
+    "documents": documents,
+    "fresh functions": fresh_functions,
+    "every variant": every_variant,
+}
+
+
 def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300):
     q, k, v = (torch.empty(batch, length, h, dim, dtype=getattr(torch, dtype), requires_grad=True) for h in (4, 2, 2))
     options = {"causal": True}
@@ -20,6 +48,7 @@ def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300):
         spans = torch.zeros(3, batch, length, dtype=torch.int32)
         seqs = ww.Sequences(lengths=torch.full((batch,), length))
         options |= {"window": (9, 0), "seqs": seqs, "mask": ww.KeySpans(*spans)}
+    options |= VARIANTS[form](batch, length) if form in VARIANTS else {}
     out = ww.attention(q, k, v, backend=backend, **options)
     out.backward(torch.empty_like(out))
 
@@ -38,6 +67,7 @@ def main(arch, calls):
                 set(re.findall(r"\b(?:v_wmma|v_mfma|HGMMA|HMMA|UTMALDG|\w+_atomic|ATOM|RED)", report.assembly))
             ),
             "products": report.assembly.count("HGMMA"),
+            "to_uniform": report.assembly.count("R2UR"),
             "waits": report.assembly.count("WARPGROUP.DEPBAR"),
         }
         for report in compiler.reports()

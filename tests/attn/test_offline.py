@@ -36,13 +36,19 @@ def named(kernels, *names):
         pytest.param(128, "bfloat16", "packed", marks=pytest.mark.slow),
         pytest.param(64, "bfloat16", "dense", marks=pytest.mark.slow),
         pytest.param(64, "float16", "everything", marks=pytest.mark.slow),
+        *(
+            pytest.param(128, "bfloat16", form, marks=pytest.mark.slow)
+            for form in ("dropout", "alibi", "documents", "deterministic")
+        ),
     ],
 )
 def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, form):
     kernels = compile_for("sm90", {"backend": "hopper", "dim": dim, "dtype": dtype, "form": form})
     for kernel in named(kernels, "hopper_forward", "hopper_backward"):
         assert {"HGMMA", "UTMALDG"} <= set(kernel["opcodes"])
-        assert kernel["spilled_bytes"] <= (64 if kernel["name"] == "hopper_backward" else 0)
+        assert kernel["spilled_bytes"] <= (64 if kernel["name"] == "hopper_backward" or form == "dropout" else 0)
+        # Once ptxas doubts that a branch is uniform, it copies both descriptors of every product to uniform registers.
+        assert kernel["to_uniform"] < 2 * kernel["products"]
         # Short of registers, ptxas waits after every product and says so only in its log.
         assert kernel["waits"] < kernel["products"] / 3
 
@@ -53,7 +59,7 @@ def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, for
         ("gfx1100", "v_wmma", [64]),
         ("gfx942", "v_mfma", [64]),
         *(
-            pytest.param(arch, product, [64, 128, 256], marks=pytest.mark.slow)
+            pytest.param(arch, product, [64, 128, 256, 512], marks=pytest.mark.slow)
             for arch, product in {"gfx1100": "v_wmma", "gfx942": "v_mfma", "sm86": "HMMA", "sm90": "HGMMA"}.items()
         ),
     ],
@@ -69,8 +75,29 @@ def test_portable_compiles_with_matrix_instructions_and_no_atomics(arch, product
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx942", "sm86"])
 def test_float32_fits_shared_memory(arch):
-    kernels = compile_for(arch, *({"backend": "portable", "dim": dim, "dtype": "float32"} for dim in (64, 128, 256)))
-    assert len(named(kernels, "portable_forward")) == 3
+    dims = (64, 128, 256, 512)
+    kernels = compile_for(arch, *({"backend": "portable", "dim": dim, "dtype": "float32"} for dim in dims))
+    assert len(named(kernels, "portable_forward")) == len(dims)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "backend"), [("gfx1100", "portable"), ("gfx942", "portable"), ("sm86", "portable"), ("sm90", "hopper")]
+)
+def test_every_variant_at_once_fits_shared_memory_and_only_dq_has_atomics(arch, backend):
+    kernels = compile_for(arch, {"backend": backend, "dim": 64, "form": "every variant"})
+    last = "portable_dkdv" if backend == "portable" else "hopper_backward"
+    for kernel in named(kernels, f"{backend}_forward", "portable_dq", last):
+        atomics = [op for op in kernel["opcodes"] if op.endswith("_atomic") or op in ("ATOM", "RED")]
+        if kernel["name"].startswith("portable"):  # Hopper's claim their tiles from a counter.
+            assert bool(atomics) == (kernel["name"] == "portable_dq")
+
+
+@pytest.mark.slow
+def test_fresh_functions_with_new_numbers_and_lengths_compile_nothing():
+    shapes = [{"batch": length % 5 + 1, "length": length} for length in (1, 2, 16, 17, 64, 200, 4096)]
+    calls = [{"backend": "portable", "dim": 32, "form": "fresh functions", **shape} for shape in shapes]
+    assert len(compile_for("gfx1100", *calls)) == len(compile_for("gfx1100", calls[-1]))
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def attention(
     extras: tuple[Tensor, ...] = ()
     if not plain or not (mask is None or isinstance(mask, KeySpans)):
         variant, extras = gather(q.device, dropout, alibi, softcap, sinks, bias, mask, score_mod)
-        options = Options(*options[:-1], variant)  # type: ignore[call-arg]
+        options = Options(*options[:-1], variant)
     keys = seqs if kv_seqs is None else kv_seqs
     max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
     return attend(q, k, v, indices, extras, options, max_lengths, return_lse)

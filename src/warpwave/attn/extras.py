@@ -28,7 +28,7 @@ def gather(
     draw: bool = True,
 ) -> tuple[Variant, tuple[Tensor, ...]]:
     """Without `draw`, torch's generator is left alone and the seed means nothing."""
-    dropout = _number("dropout", dropout)
+    dropout = 0.0 if dropout == 0 else _number("dropout", dropout)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout}; it must be at least 0 and under 1")
     if softcap is not None:
@@ -67,7 +67,8 @@ def gather(
     tensors = tuple([x for _, x in named])
     gradients = tuple([slot for slot, x in enumerate(tensors) if x.requires_grad]) if torch.is_grad_enabled() else ()
     names = " ".join([name for name, _ in named])
-    return Variant(names, dropout, softcap, *scoring[:3], *masking[:3], mask_shape, gradients), tensors
+    mods = (scoring[0], scoring[1], scoring[2], masking[0], masking[1], masking[2])
+    return Variant(names, dropout, softcap, *mods, mask_shape, gradients), tensors
 
 
 def _number(name: str, value: Any) -> float:

@@ -49,9 +49,9 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
         tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
-    if problem.program.loads_tiles():  # Each stage would hold a tile of that tensor too.
-        own = ("forward", "backward") if backend == "hopper" else ()
-        tiles = {name: x if name in own else x._replace(stages=min(x.stages, 2)) for name, x in tiles.items()}
+    if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
+        for name in tiles.keys() - (tuning.HOPPER.passes if backend == "hopper" else ()):
+            tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, 2), registers=0)
     return Plan(backend, target, tiles, table.source, declined)
 
 

@@ -44,7 +44,7 @@ _SM90 = Table(
     "measured on an H100",
     _PORTABLE_PASSES,
     {
-        64: (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+        64: (Tiles(128, 64, 8, 3, registers=128), Tiles(64, 64, 4, 3, registers=168), Tiles(64, 64, 4, 3)),
         128: (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(32, 64, 4, 3)),
         256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(32, 128, 8, 3, apart=True)),
         512: (Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2, apart=True)),

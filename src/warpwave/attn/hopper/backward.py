@@ -6,18 +6,17 @@ its own the first two never wait for each other, so one's exponentials overlap t
 Without `dq_sum` there is no such role, and another kernel makes dq. Scores are transposed: keys by queries.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, dropout, pipeline, positions
+from warpwave.attn.hopper import copies, pipeline
 from warpwave.attn.hopper.copies import Tensor
-from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
+from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor
+from warpwave.attn.hopper.visit import Shared, Visit, add_block, roomy
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import lists, ranges, schedule, sequence, softmax, variation
+from warpwave.attn.tiles import lists, ranges, schedule, sequence, variation
 from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
@@ -25,39 +24,6 @@ from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 
 DQ_COLUMNS = gl.constexpr(64)
 """dq is made in pieces this wide, which is all that its warpgroup has registers for."""
-
-
-class Shared(NamedTuple):
-    work: gl.tensor
-    k: gl.tensor
-    v: gl.tensor
-    q: gl.tensor  # At a tile's end, one slot of q and dout for each warpgroup carries its dk and dv out.
-    dout: gl.tensor
-    lse_log2: gl.tensor
-    delta: gl.tensor
-    ds: gl.tensor
-    dq: gl.tensor
-    kv_ring: Ring  # for work, k and v
-    q_ring: Ring  # for q, dout and both statistics
-    ds_ring: Ring
-
-
-class Visit(NamedTuple):
-    """A warpgroup's keys against one block of queries."""
-
-    tile: Tile
-    head: gl.tensor
-    q_first: gl.tensor
-    kv_first: gl.tensor
-    streams: gl.tuple  # for dropout
-    at: Cursor
-    ds_at: Cursor
-
-
-@gluon.constexpr_function
-def _roomy(SPEC: gl.constexpr) -> bool:
-    """Whether both head dims are 64 wide, which leaves registers and shared memory to spare."""
-    return SPEC.qk_width.value + SPEC.v_width.value == 128
 
 
 @gluon.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
@@ -83,7 +49,7 @@ def hopper_backward(
     SPEC: gl.constexpr,
 ) -> None:
     gl.static_assert(SPEC.block_q == GROUP_ROWS and SPEC.block_kv == 2 * GROUP_ROWS)
-    KV_SLOTS: gl.constexpr = 2 if _roomy(SPEC) or dq_sum is None else 1
+    KV_SLOTS: gl.constexpr = 2 if roomy(SPEC) or dq_sum is None else 1
     LINE: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = Shared(
         pipeline.mailboxes(KV_SLOTS),
@@ -196,7 +162,7 @@ def _dk_dv(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    KEYS_IN_REGISTERS: gl.constexpr = _roomy(SPEC) and (SPEC.score is None or SPEC.additive)
+    KEYS_IN_REGISTERS: gl.constexpr = roomy(SPEC) and (SPEC.score is None or SPEC.additive)
     kv_at, at, ds_at = pipeline.start(), pipeline.start(), pipeline.start()
     work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     while work < order.total:
@@ -217,16 +183,15 @@ def _dk_dv(
                     if not KEYS_IN_REGISTERS:
                         k, v = _own_keys(shared, _unhoisted(kv_at.slot, at), GROUP)
                     visit = Visit(tile, q_head, q_first, first, streams, at, ds_at)
-                    dk, dv = _visit(dk, dv, k, v, visit, spans, varied, shared, sizes, SPEC, GROUP, EDGE == 1)
+                    dk, dv = add_block(dk, dv, k, v, visit, spans, varied, shared, sizes, SPEC, GROUP, EDGE == 1)
                     at, ds_at = pipeline.advance(shared.q_ring, at), pipeline.advance(shared.ds_ring, ds_at)
         pipeline.release(shared.kv_ring, kv_at)
 
         second = pipeline.advance(shared.q_ring, at)
         own, other = (at, second) if GROUP == 0 else (second, at)
         pipeline.wait(shared.q_ring, own)
-        copies.store(
-            dvs, copies.keys_of(tile, head), first, shared.dout.index(own.slot), variation.rescaled(dv, varied, SPEC)
-        )
+        dv = variation.rescaled(dv, varied, SPEC)
+        copies.store(dvs, copies.keys_of(tile, head), first, shared.dout.index(own.slot), dv)
         copies.store(dks, copies.keys_of(tile, head), first, shared.q.index(own.slot), dk * sizes.scale)
         pipeline.skip(shared.q_ring, other)
         tma.store_wait(0)
@@ -248,106 +213,6 @@ def _unhoisted(slot: gl.tensor, moving: Cursor) -> gl.tensor:
     Otherwise the addresses of all 16 pieces of K and V are worked out ahead of the loop, and spill.
     """
     return slot + (moving.slot >> 8)
-
-
-@gluon.jit
-def _visit(
-    dk: gl.tensor,
-    dv: gl.tensor,
-    k: gl.tensor,
-    v: gl.tensor,
-    visit: Visit,
-    spans: Spans,
-    varied: Variation,
-    shared: Shared,
-    sizes: Sizes,
-    SPEC: gl.constexpr,
-    GROUP: gl.constexpr,
-    EDGE: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """Add one block of queries to dk and dv, and hand the scores' gradient on."""
-    SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
-    QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
-    at, ds_at = visit.at, visit.ds_at
-    site = positions.site_of(visit.tile, visit.head, visit.q_first, visit.kv_first, SPEC.block_q, True)
-    # The mask, and a mod that only adds, are the product's addend, so are made while the scores' registers are free.
-    AHEAD: gl.constexpr = SPEC.score is None or SPEC.additive
-    mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
-    if SPEC.additive:
-        mask = variation.addend(mask, site, varied, sizes, SPEC)
-    if AHEAD and EDGE:
-        mask = gl.where(variation.seen_from_keys(site, spans, varied, sizes, SPEC), mask, float("-inf"))
-    q, dout = shared.q.index(at.slot), shared.dout.index(at.slot)
-    pipeline.wait(shared.q_ring, at)
-    s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=(AHEAD and EDGE) or SPEC.additive, is_async=True)
-    if AHEAD and not SPEC.dropout:
-        lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
-    if _roomy(SPEC):
-        dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-    if SPEC.dropout:
-        words = dropout.draw(visit.q_first, visit.kv_first, visit.streams, varied.numbers.rate, SPEC.block_q, True)
-    s = warpgroup_mma_wait(1 if _roomy(SPEC) else 0, deps=[s_next])
-    if SPEC.dropout or not AHEAD:  # Until now there were no registers for it.
-        lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
-    if AHEAD:
-        scale_log2 = sizes.scale_log2 * sizes.scale if SPEC.scaled else sizes.scale_log2
-        p = softmax.weights(s, lse_log2, scale_log2, q.dtype, SPEC.unbounded)
-        sloped = p
-    else:
-        p, sloped = variation.weights(s, lse_log2, site, varied, sizes, q.dtype, SPEC)
-    if EDGE and not AHEAD:
-        seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
-        p, sloped = gl.where(seen, p, 0.0), gl.where(seen, sloped, 0.0)
-    p = pipeline.narrow(p, q.dtype)
-    p_left = gl.convert_layout(
-        dropout.apply(p, words, True) if SPEC.dropout else p, pipeline.left_operand(SPEC.v_width)
-    )
-    if not _roomy(SPEC) or SPEC.dropout or SPEC.sloped:
-        sloped = pipeline.narrow(sloped, q.dtype)
-
-    if _roomy(SPEC):
-        _acquire_ds(shared, ds_at)
-        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
-        dp = warpgroup_mma_wait(0, deps=[dp_next])
-        dv = warpgroup_mma(p_left, dout, dv, is_async=True)
-    else:  # Beside dk and dv there is no room for two float32 tiles, so the weights are narrowed before dp is made.
-        if SPEC.sloped or SPEC.dropout:  # Nor for dp beside two narrow ones.
-            dv = warpgroup_mma(p_left, dout, dv, is_async=True)
-            _acquire_ds(shared, ds_at)
-            dv, p_left = warpgroup_mma_wait(0, deps=[dv, p_left])
-            dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-            dp = warpgroup_mma_wait(0, deps=[dp_next])
-        else:
-            dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-            dv = warpgroup_mma(p_left, dout, dv, is_async=True)
-            _acquire_ds(shared, ds_at)
-            dp = warpgroup_mma_wait(1, deps=[dp_next])
-        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
-    if SPEC.dropout:
-        dp = variation.rescaled(dropout.apply(dp, words, True), varied, SPEC)
-    if sloped.dtype == gl.bfloat16:  # Widening the weights again would spill. In float16 the difference could overflow.
-        ds = sloped * pipeline.narrow(dp - delta, q.dtype)
-    else:
-        ds = softmax.score_gradient(sloped.to(gl.float32), dp, delta).to(q.dtype)
-
-    ds_left = gl.convert_layout(ds, pipeline.left_operand(SPEC.qk_width))
-    dk_next = warpgroup_mma(ds_left, q, dk, is_async=True)
-    if shared.ds is not None:
-        shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
-        fence_async_shared()
-        pipeline.publish(shared.ds_ring, ds_at)
-    if not _roomy(SPEC) and (SPEC.sloped or SPEC.dropout):
-        dk, ds_left = warpgroup_mma_wait(0, deps=[dk_next, ds_left])
-    else:
-        dk, dv, p_left, ds_left = warpgroup_mma_wait(0, deps=[dk_next, dv, p_left, ds_left])
-    pipeline.release(shared.q_ring, at)
-    return dk, dv
-
-
-@gluon.jit
-def _acquire_ds(shared: Shared, at: Cursor) -> None:
-    if shared.ds is not None:
-        pipeline.acquire(shared.ds_ring, at)
 
 
 @gluon.jit

@@ -51,8 +51,8 @@ def draw(
 
 
 @gluon.jit
-def apply(x: gl.tensor, words: gl.tuple, TRANSPOSED: gl.constexpr) -> gl.tensor:
-    """`x`, of 16 or 32 bits, with zeros for what is dropped."""
+def where_kept(x: gl.tensor, otherwise: gl.tensor, words: gl.tuple, TRANSPOSED: gl.constexpr) -> gl.tensor:
+    """Chooses between two tiles of 16 or 32 bits."""
     down, across, fetched = (_thread() >> 2) & 7, 2 * (_thread() & 3), ()
     if TRANSPOSED:  # The shift brings the bits of a thread's first pair of weights to the tops of two bytes.
         lane, shift = across + (down >> 2), 16 * (~down & 1) + 2 * (down & 2)
@@ -62,7 +62,8 @@ def apply(x: gl.tensor, words: gl.tuple, TRANSPOSED: gl.constexpr) -> gl.tensor:
         fetched += (_from_lane(words[block // 4], block % 4 * 8 + lane) << shift,)  # type: ignore[assignment]
     by_block = gl.convert_layout(_side_by_side(fetched), x.type.layout, assert_trivial=True)
     BITS: gl.constexpr = x.dtype.primitive_bitwidth
-    return gl.inline_asm_elementwise(_clearing(BITS, TRANSPOSED), _constraints(BITS), [x, by_block], x.dtype, True, 8)
+    operands = [x, otherwise, by_block]
+    return gl.inline_asm_elementwise(_choosing(BITS, TRANSPOSED), _constraints(BITS), operands, x.dtype, True, 8)
 
 
 @gluon.jit
@@ -77,17 +78,18 @@ def _side_by_side(values: gl.tuple) -> gl.tensor:
 
 @gluon.constexpr_function
 def _constraints(bits: int) -> str:
-    return ",".join(["=r"] * (bits // 4) + ["r"] * (bits // 4 + 8))
+    return ",".join(["=r"] * (bits // 4) + ["r"] * (bits // 2 + 8))
 
 
 @gluon.constexpr_function
-def _clearing(bits: int, transposed: bool) -> str:
+def _choosing(bits: int, transposed: bool) -> str:
     """For a thread's four pairs in one block. A pick of n + 8 has `prmt` fill a byte with the top bit of byte n."""
     registers, first, second = bits // 4, "a" if transposed else "9", "b"
     picks = [2 * second + 2 * first] if bits == 16 else [4 * first, 4 * second]
-    lines = [".reg .b32 word, mask;", f"mov.b32 word, ${2 * registers};"]
+    lines = [".reg .b32 word, mask;", f"mov.b32 word, ${3 * registers};"]
     for pair in (0, 2, 1, 3) if transposed else range(4):
         for out, pick in enumerate(picks, pair * len(picks)):
-            lines += [f"prmt.b32 mask, word, 0, 0x{pick};", f"lop3.b32 ${out}, ${registers + out}, mask, 0, 0x30;"]
+            lines.append(f"prmt.b32 mask, word, 0, 0x{pick};")
+            lines.append(f"lop3.b32 ${out}, mask, ${2 * registers + out}, ${registers + out}, 0xca;")
         lines.append("shl.b32 word, word, 1;")
     return f"{{ {' '.join(lines)} }}"

@@ -224,8 +224,10 @@ def _start_values(p: gl.tensor, acc: gl.tensor, shared: Shared, at: Cursor) -> g
 
 @gluon.jit
 def _as_operand(p: gl.tensor, words: gl.tuple, DTYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
-    p = dropout.apply(pipeline.narrow(p, DTYPE), words, False) if SPEC.dropout else p.to(DTYPE)
-    return gl.convert_layout(p, pipeline.left_operand(SPEC.v_width))
+    if SPEC.dropout:
+        p = pipeline.narrow(p, DTYPE)
+        p = dropout.where_kept(p, gl.zeros_like(p), words, False)
+    return gl.convert_layout(p.to(DTYPE), pipeline.left_operand(SPEC.v_width))
 
 
 @gluon.jit

@@ -52,12 +52,13 @@ class Program(NamedTuple):
         graph, (op, _, (given, term), _) = self.graph, self.graph[self.score]
         if op == "add" and graph[term].op == "score":
             given, term = term, given
-        sign, pair = 1.0 if op == "add" else -1.0, graph[term].args
-        choices = [(None, term), *([pair, pair[::-1]] if graph[term].op == "mul" else [])]
-        for factor, distance in choices if graph[given].op == "score" else ():
-            uniform = factor is None or not graph.reads(factor) & {"score", "q_idx", "kv_idx"}
-            whole = all(graph[n].kind == "int" or graph[n].op != "number" for n in graph.needed([distance]))
-            if uniform and whole and graph.reads(distance) <= _IN_A_DISTANCE:
+        if graph[given].op != "score":
+            return None
+        sign = 1.0 if op == "add" else -1.0
+        if _is_distance(graph, term):
+            return LinearTerm(sign, None, term)
+        for factor, distance in (graph[term].args, graph[term].args[::-1]) if graph[term].op == "mul" else ():
+            if _is_distance(graph, distance) and not graph.reads(factor) & {"score", "q_idx", "kv_idx"}:
                 return LinearTerm(sign, factor, distance)
         return None
 
@@ -129,6 +130,11 @@ def compose(variant: Variant, extras: Sequence[Array]) -> Program:
     partials = {load: partial for load in wanted if (partial := derive(graph, score, load)) is not None}
     ints = (*variant.score_ints, *variant.mask_ints)
     return Program(graph, None if score == given else score, slope, partials, mask, ints, tuple(floats))
+
+
+def _is_distance(graph: Graph, root: int) -> bool:
+    whole = all(graph[number].kind == "int" for number in graph.needed([root]) if graph[number].op == "number")
+    return whole and graph.reads(root) <= _IN_A_DISTANCE
 
 
 def _only_adds(graph: Graph, root: int) -> bool:

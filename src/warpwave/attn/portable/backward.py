@@ -61,10 +61,7 @@ def portable_dq(
             at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
             upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
             site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
-            k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
-            v = memory.load(v_rows, at, SPEC.block_kv, SPEC.v_dim, SPEC.v_width, EDGE)
-            s = tl.dot(q, k.T, input_precision="ieee")
-            dp = tl.dot(dout, v.T, input_precision="ieee")
+            k, _v, s, dp = _products(q, dout, k_rows, v_rows, at, SPEC.block_kv, SPEC, EDGE)
             p, sloped = variation.weights(s, lse_log2[:, None], site, varied, sizes, q.dtype, SPEC)
             if EDGE:
                 seen = scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC)
@@ -133,11 +130,8 @@ def portable_dkdv(
                 upcoming = lists.nth(blocks, n + 1, tile, q_head, varied, EDGE, SPEC)
                 q_idx = at + tl.arange(0, SPEC.block_q)
                 site = variation.site_of(tile, q_head, q_idx[None, :], kv_idx)
-                q = memory.load(q_rows, at, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width, EDGE)
-                dout = memory.load(dout_rows, at, SPEC.block_q, SPEC.v_dim, SPEC.v_width, EDGE)
                 lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE)
-                s = tl.dot(k, q.T, input_precision="ieee")
-                dp = tl.dot(v, dout.T, input_precision="ieee")
+                q, dout, s, dp = _products(k, v, q_rows, dout_rows, at, SPEC.block_q, SPEC, EDGE)
                 p, sloped = variation.weights(s, lse_log2[None, :], site, varied, sizes, q.dtype, SPEC)
                 if EDGE:
                     seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
@@ -156,3 +150,26 @@ def portable_dkdv(
     if dvs is not None:
         dv = variation.rescaled(dv, varied, SPEC)
         memory.store(memory.key_rows(dvs, strides[5], tile, head, SPEC), tile.first, dv, SPEC.v_dim)
+
+
+@triton.jit
+def _products(
+    own_qk: tl.tensor,
+    own_v: tl.tensor,
+    qk_rows: memory.Rows,
+    v_rows: memory.Rows,
+    at: tl.tensor,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """A block of the other side, k and v or q and dout, and then the scores and the gradient of the weights."""
+    if own_v.dtype == tl.float32 and SPEC.qk_width + SPEC.v_width > 512:  # Four such tiles would overflow 99 KiB.
+        v = memory.load(v_rows, at, ROWS, SPEC.v_dim, SPEC.v_width, EDGE)
+        dp = tl.dot(own_v, v.T, input_precision="ieee")
+        qk = memory.load(qk_rows, at, ROWS, SPEC.qk_dim, SPEC.qk_width, EDGE)
+        return qk, v, tl.dot(own_qk, qk.T, input_precision="ieee"), dp
+    else:
+        qk = memory.load(qk_rows, at, ROWS, SPEC.qk_dim, SPEC.qk_width, EDGE)
+        v = memory.load(v_rows, at, ROWS, SPEC.v_dim, SPEC.v_width, EDGE)
+        return qk, v, tl.dot(own_qk, qk.T, input_precision="ieee"), tl.dot(own_v, v.T, input_precision="ieee")

@@ -118,6 +118,16 @@ def _prefix_lm(case: Case, device: torch.device) -> Mods:
     return Mods(prefix_lm)
 
 
+def _bias(case: Case, device: torch.device) -> Mods:
+    shape, generator = (case.heads, case.length, case.length), torch.Generator(device).manual_seed(1)
+    table = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
+
+    def bias(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return score + table[h, q_idx, kv_idx]
+
+    return Mods(_causal, bias)
+
+
 def _softcap(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
     return SOFTCAP * torch.tanh(score / SOFTCAP)
 
@@ -131,6 +141,7 @@ _VARIANTS: dict[str, Callable[[Case, torch.device], Mods]] = {
     "window": _window,
     "captured causal": _captured_causal,
     "prefix-LM": _prefix_lm,
+    "bias": _bias,
 }
 
 
@@ -162,7 +173,7 @@ SECTIONS = {
         Case("window", 8, 16, 4096, 2, 64),
     ),
     "documents": tuple(Case(draw, 1, 16, 32768, 16, dim) for dim, draw in product((64, 128), DRAWS)),
-    "general": _dense("captured causal", "prefix-LM", "softcap"),
+    "general": _dense("captured causal", "prefix-LM", "softcap", "bias"),
     "dropout": _dense("dropout"),
     "alibi": _dense("ALiBi"),
     "window": _dense("window"),
