@@ -76,14 +76,14 @@ def attention(
     if plain and seqs is kv_seqs is mask is rotary is None:
         return attend(q, k, v, NO_INDICES, (), options, (None, None), return_lse)
     indices = _indices(seqs, kv_seqs, mask)
+    keys = seqs if kv_seqs is None else kv_seqs
+    max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
     if rotary is not None:
         q, k = rotate(q, k, rotary, indices, options)
     extras: tuple[Tensor, ...] = ()
     if not plain or not (mask is None or isinstance(mask, KeySpans)):
-        variant, extras = gather(q.device, dropout, alibi, softcap, sinks, bias, mask, score_mod)
+        variant, extras = gather(q.device, dropout, alibi, softcap, sinks, bias, mask, score_mod, max_lengths)
         options = Options(*options[:-1], variant)
-    keys = seqs if kv_seqs is None else kv_seqs
-    max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
     return attend(q, k, v, indices, extras, options, max_lengths, return_lse)
 
 

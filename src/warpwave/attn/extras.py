@@ -1,6 +1,5 @@
 """From the arguments that vary attention to a `Variant` and its tensors. Stays traceable by `torch.compile`."""
 
-import math
 import numbers
 from typing import Any
 
@@ -25,6 +24,7 @@ def gather(
     bias: Any,
     mask: Any,
     score_mod: Any,
+    max_lengths: tuple[int | None, int | None] = (None, None),
     draw: bool = True,
 ) -> tuple[Variant, tuple[Tensor, ...]]:
     """Without `draw`, torch's generator is left alone and the seed means nothing."""
@@ -33,8 +33,8 @@ def gather(
         raise ValueError(f"dropout is {dropout}; it must be at least 0 and under 1")
     if softcap is not None:
         softcap = _number("softcap", softcap)
-        if not 0 < softcap < math.inf:
-            raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
+        if not 0 < softcap < 1e30:
+            raise ValueError(f"softcap is {softcap}; it must be positive and finite (under 1e30), or None")
     named = []
     for name, value in (("sinks", sinks), ("alibi", alibi), ("bias", bias)):
         if value is not None:
@@ -64,11 +64,15 @@ def gather(
     if dropout:
         named.append(("seed", new_seed(device) if draw else torch.empty(2, dtype=torch.int32, device=device)))
 
+    for name, x in named:
+        if x.layout != torch.strided:
+            raise ValueError(f"{name} has layout {x.layout}; it must be dense")
     tensors = tuple([x for _, x in named])
     gradients = tuple([slot for slot, x in enumerate(tensors) if x.requires_grad]) if torch.is_grad_enabled() else ()
     names = " ".join([name for name, _ in named])
+    promised = () if mask is None else tuple([0 if length is None else length for length in max_lengths])
     mods = (scoring[0], scoring[1], scoring[2], masking[0], masking[1], masking[2])
-    return Variant(names, dropout, softcap, *mods, mask_shape, gradients), tensors
+    return Variant(names, dropout, softcap, *mods, mask_shape, promised, gradients), tensors
 
 
 def _number(name: str, value: Any) -> float:

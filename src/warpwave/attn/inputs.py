@@ -26,7 +26,7 @@ class Sequences:
         lengths: (N,) length of each sequence, which may be 0.
         starts: (N,) first row of each sequence. In "thd" the default is end to end, and one extra final entry is
             ignored. In the other layouts sequence i lies in batch row i, and the default is 0.
-        max_length: an upper bound on the lengths. Never needed.
+        max_length: an upper bound on the lengths. Never needed; under a mask function it saves memory.
 
     The tensors are int32 or int64, on the device of the queries, and are never read on the host.
     """

@@ -186,9 +186,9 @@ def table_slots(problem: Problem, shape: Axes, block: int) -> int:
 def listing_of(problem: Problem, block_q: int, block_kv: int, of_keys: bool) -> Listing:
     assert problem.program.mask is not None
     sides = ((problem.q, block_q), (problem.k, block_kv))
-    own, (other, block) = sides[::-1] if of_keys else sides
+    own, (_, block) = sides[::-1] if of_keys else sides
     slots, by_head = table_slots(problem, *own), "h" in problem.program.graph.reads(problem.program.mask)
-    return Listing(slots, slots * by_head, cdiv(other.row, block) + 1)
+    return Listing(slots, slots * by_head, cdiv(problem.longest("q_idx" if of_keys else "kv_idx"), block) + 1)
 
 
 def group_splits(problem: Problem, target: Target, block_kv: int) -> int:

@@ -16,7 +16,7 @@ _SETTINGS = (
     "str layout, SymInt? left, SymInt? right, bool bottom_right, float? scale, bool deterministic, str? backend, "
     "SymInt q_offset, SymInt kv_offset, str names, float dropout, float? softcap, "
     "str? score_mod, SymInt[] score_ints, float[] score_floats, str? mask, SymInt[] mask_ints, float[] mask_floats, "
-    "SymInt[] mask_shape, int[] gradients"
+    "SymInt[] mask_shape, SymInt[] max_lengths, int[] gradients"
 )
 EXTRAS = len(Indices._fields)
 """Where the extras lie among the settings."""

@@ -50,8 +50,9 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
         tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
+        most = 1 if problem.program.loads_by_score() else 2  # Triton fails to fetch ahead what a product decides.
         for name in tiles.keys() - (tuning.HOPPER.passes if backend == "hopper" else ()):
-            tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, 2), registers=0)
+            tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, most), registers=0)
     return Plan(backend, target, tiles, table.source, declined)
 
 

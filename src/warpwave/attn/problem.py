@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from warpwave.attn.mods.limits import validate_limits
+from warpwave.attn.mods.limits import limits_of, validate_limits
 from warpwave.attn.mods.program import Program, compose
 from warpwave.attn.variant import PLAIN, Array, Extent, Variant, validate_extras
 
@@ -120,6 +120,14 @@ class Problem:
     def empty(self) -> bool:
         """Whether there is no score to compute."""
         return 0 in (*self.q, *self.k, self.sequences)
+
+    def longest(self, argument: str) -> int:
+        """What no sequence of a valid call exceeds, for "q_idx" or "kv_idx"."""
+        side, limits = int(argument == "kv_idx"), limits_of(self.program, self.variant, self.extras)
+        promised = [length for length in self.variant.max_lengths[side : side + 1] if length]
+        return min(
+            (self.q.row, self.k.row)[side], *promised, *(x.size for x in limits if x.argument == argument), MAX_ROWS
+        )
 
     def summed_gradients(self) -> list[int]:
         """The slots whose gradient has elements that several scores add to."""

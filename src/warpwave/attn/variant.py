@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     mask_ints: tuple[int, ...] = ()
     mask_floats: tuple[float, ...] = ()
     mask_shape: tuple[int, ...] = ()  # what a block mask was built for: batch, heads, q_len and kv_len
+    max_lengths: tuple[int, ...] = ()  # under a mask, what the caller promised of queries and keys; 0 for nothing
     gradients: tuple[int, ...] = ()  # the slots that want one
 
     def slot(self, name: str) -> int | None:

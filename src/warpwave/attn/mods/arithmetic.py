@@ -6,7 +6,6 @@ import triton.language as tl
 
 @triton.jit
 def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    y = tl.where(y == 0, 1, y)  # Positions that are masked, or past the end, may divide by 0.
     quotient = x // y
     left = x - quotient * y
     return tl.where((left != 0) & ((left ^ y) < 0), quotient - 1, quotient)

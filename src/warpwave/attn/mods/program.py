@@ -37,7 +37,10 @@ class Program(NamedTuple):
 
     def loads_tiles(self) -> bool:
         """Whether some tensor is indexed by queries and keys at once."""
-        return any({"q_idx", "kv_idx"} <= self.graph.reads(load) for load in self.loads())
+        return self.loads_by_score() or any({"q_idx", "kv_idx"} <= self.graph.reads(load) for load in self.loads())
+
+    def loads_by_score(self) -> bool:
+        return any("score" in self.graph.reads(load) for load in self.loads())
 
     def indexed_axes(self) -> Iterator[tuple[int, int, str]]:
         """(slot, axis, argument) wherever a tensor is indexed by a bare argument, such as `table[h]`."""
@@ -90,11 +93,11 @@ def compose(variant: Variant, extras: Sequence[Array]) -> Program:
         return graph.number("float", len(floats) - 1)
 
     def broadcast(slot: int, arguments: Sequence[str]) -> int:
-        """Along queries or keys, a shared value is read once. Along batch and heads a stride of 0 does as well."""
+        """A shared value is read once. Along the batch a stride of 0 serves, so that a batch of 1 compiles nothing."""
         shape, strides, dtype, _ = extras[slot]
         indices = []
         for name, size, stride in zip(arguments[len(arguments) - len(shape) :], shape, strides, strict=True):
-            shared = name.endswith("idx") and (size == 1 or (stride == 0 and slot not in variant.gradients))
+            shared = name != "b" and (size == 1 or (stride == 0 and slot not in variant.gradients))
             indices.append(graph.literal(0) if shared else graph.argument(name))
         return graph.load(slot, dtype, indices)
 

@@ -108,8 +108,9 @@ class Writer:
     def _clamped(self, index: Value, size: int) -> Value:
         name, count = index.name, self.operand(size)
         if not index.natural:
-            name = self.let(f"tl.maximum(tl.where({name} < 0, {name} + {count}, {name}), 0)")
-        return index._replace(name=self.let(f"tl.minimum({name}, {count} - 1).to({_type_of(size)})"), most=size)
+            name = self.let(f"tl.where({name} < 0, {name} + {count}, {name})")
+        name = self.let(f"tl.maximum(tl.minimum({name}, {count} - 1), 0).to({_type_of(size)})")
+        return index._replace(name=name, most=size)
 
     def _write(self, node: Node) -> Value:
         op, args = node.op, [self._values[x] for x in node.args]
@@ -128,7 +129,8 @@ class Writer:
         if op == "number":
             if node.kind == "float":
                 return Value(self.operand(self._program.floats[node.value]))
-            return Value(self.operand(self._program.ints[node.value]), most=abs(self._program.ints[node.value]))
+            number = self._program.ints[node.value]
+            return Value(self.operand(number), most=max(abs(number), 2))  # So that 0 and 1 give the usual code.
         if op == "load":
             return self._load(node, varies)
         if node.kind == "int":
@@ -201,18 +203,23 @@ class Writer:
         width = max(most, *(x.most for x in values))
         x, y = values[0].at_width(width), values[-1].at_width(width)
         if op in ("floordiv", "mod"):
+            y = self.let(f"tl.where({y} == 0, 1, {y})")  # Positions that are masked, or past the end, may divide by 0.
             quotient = self._quotient(node, values[0], x, y, width)
             expression = quotient if op == "floordiv" else f"{x} - {quotient} * {y}"
         elif op in _INFIX:
             expression = f"{x} {_INFIX[op]} {y}"
         else:
-            bits = f"tl.minimum({y}, {31 if width <= _INT32 else 63})"
-            forms = {"neg": f"-{x}", "abs": f"tl.abs({x})", "not": f"-1 - {x}", "shl": f"{x} << {bits}"}
+            last = 31 if width <= _INT32 else 63
+            beyond = f"({y} < 0) | ({y} > {last})"
+            bits = f"tl.where({beyond}, {last}, {y})"
+            forms = {"neg": f"-{x}", "abs": f"tl.abs({x})", "not": f"-1 - {x}"}
+            forms["shl"] = f"tl.where({beyond}, 0, {x} << {bits})"
             forms |= {"shr": f"{x} >> {bits}", "min": f"tl.minimum({x}, {y})", "max": f"tl.maximum({x}, {y})"}
             expression = f"tl.where({args[0].name}, {x}, {y})" if op == "where" else forms[op]
         if most <= _INT32 < width:
             expression = f"({expression}).to(tl.int32)"
-        line = _line(op, args) if width <= _INT32 else None
+        line = _line(op, args) if varies and width <= _INT32 else None
+        line = line and line._replace(rest=self.let(line.rest))
         return Value(self.let(expression), varies, most, natural, line=line)
 
     def _quotient(self, node: Node, dividend: Value, x: str, y: str, width: int) -> str:
@@ -234,21 +241,21 @@ def _line(op: str, args: list[Value]) -> Line | None:
 
 def _range(op: str, x: Value, y: Value) -> tuple[int, bool]:
     """`Value.most` and `Value.natural` of an operation on integers."""
-    both = x.natural and y.natural
+    both, negated = x.natural and y.natural, x.most + 1  # A type's lowest value is one further out than `most`.
     if op in BITWISE:
         most = 1 << max(x.most, y.most).bit_length()
         return min(most - (most == 2**31), _INT64), both or (op == "and" and (x.natural or y.natural))
     most, natural = {
         "add": (x.most + y.most, both),
-        "sub": (max(x.most, y.most) if both else x.most + y.most, False),
-        "mul": (x.most * y.most, both),
-        "floordiv": (x.most, both),
+        "sub": (max(x.most, y.most) if both else negated + y.most, False),
+        "mul": (x.most * y.most + (not (x.natural or y.natural)), both),
+        "floordiv": (x.most if y.natural else negated, both),
         "mod": (y.most, y.natural),
         "shl": (x.most << min(y.most, 63), x.natural),
         "shr": (x.most, x.natural),
-        "neg": (x.most, False),
-        "abs": (x.most, True),
-        "not": (x.most + 1, False),
+        "neg": (negated, False),
+        "abs": (negated, True),
+        "not": (x.most if x.most == _INT32 else negated, False),
         "max": (max(x.most, y.most), x.natural or y.natural),
     }.get(op, (max(x.most, y.most), both))
     return min(most, _INT64), natural and most <= _INT64  # What may overflow may turn negative.

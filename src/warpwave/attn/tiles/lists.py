@@ -116,18 +116,19 @@ def list_blocks(
             tl.cdiv(tile.kv_len, SPEC.block_kv),
         )
     entries, edges, full = _list_of(lists, slot, head, listing), slot * 0, slot * 0
-    for base in range(blocks.lo, blocks.hi, _CHUNK):
+    hi = tl.minimum(blocks.hi, listing.entries - 1)  # Less only if a sequence is longer than it may be.
+    for base in range(blocks.lo, hi, _CHUNK):
         each = base + tl.arange(0, _CHUNK)
         if cells is None:
             kinds = tl.zeros([_CHUNK], tl.int32)
-            for one in range(base, tl.minimum(base + _CHUNK, blocks.hi)):
+            for one in range(base, tl.minimum(base + _CHUNK, hi)):
                 q_first, kv_first = _corner(tile, tl.cast(one, tl.int32), SPEC)
                 lengths = (tile.q_len, tile.kv_len)
                 kind = _evaluated(tile.sequence, head, q_first, kv_first, lengths, tensors, numbers, SPEC)
                 kinds = tl.where(each == one, kind, kinds)
         else:
             kinds = _looked_up(cells, cell_geometry, tile, head, each, SPEC)
-        visited = ((kinds & _SEEN) != 0) & (each < blocks.hi)
+        visited = ((kinds & _SEEN) != 0) & (each < hi)
         is_full = visited & (kinds == _SEEN) & (each >= blocks.full_lo) & (each < blocks.full_hi)
         is_edge = visited & (is_full == 0)
         tl.store(entries + full + tl.cumsum(is_full.to(tl.int32), 0) - 1, each, mask=is_full)

@@ -138,7 +138,12 @@ def weights(
     """The softmax again, and the same times the mod's derivative, for `softmax.score_gradient`. Neither is masked."""
     s, slope = modified(s, site, variation, sizes, SPEC)
     p = softmax.weights(s, lse_log2, sizes.scale_log2, DTYPE, SPEC.unbounded)
-    return p, p * slope if SPEC.sloped else p
+    if not SPEC.sloped:
+        return p, p
+    elif SPEC.unbounded:  # Where such a mod gives -inf, its derivative may be anything.
+        return p, tl.where(p == 0, 0.0, p * slope)
+    else:
+        return p, p * slope
 
 
 @triton.jit
