@@ -10,6 +10,9 @@ import warpwave as ww
 from warpwave.runtime import offline
 
 
+LEVELS = torch.zeros(4, 9)
+
+
 def documents(batch, length):
     ids = torch.zeros(length, dtype=torch.int32)
     return {"mask": ww.block_mask(ww.masks.documents(ids), None, None, length, length, device="cpu")}
@@ -32,6 +35,7 @@ VARIANTS = {
     "dropout": lambda batch, length: {"dropout": 0.1},
     "alibi": lambda batch, length: {"alibi": torch.ones(4)},
     "deterministic": lambda batch, length: {"deterministic": True},
+    "table by score": lambda batch, length: {"score_mod": lambda s, b, h, i, j: s + LEVELS[h, s.long()]},
     "documents": documents,
     "fresh functions": fresh_functions,
     "every variant": every_variant,

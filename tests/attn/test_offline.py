@@ -82,7 +82,8 @@ def test_float32_fits_shared_memory(arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arch", "backend"), [("gfx1100", "portable"), ("gfx942", "portable"), ("sm86", "portable"), ("sm90", "hopper")]
+    ("arch", "backend"),
+    [*((arch, "portable") for arch in ("gfx1030", "gfx1100", "gfx942", "sm86")), ("sm90", "hopper")],
 )
 def test_every_variant_at_once_fits_shared_memory_and_only_dq_has_atomics(arch, backend):
     kernels = compile_for(arch, {"backend": backend, "dim": 64, "form": "every variant"})
@@ -110,3 +111,8 @@ def test_bfloat16_does_not_abort_the_compiler_on_rdna2():
 def test_one_set_of_kernels_serves_every_length_and_batch_size(arch, backend, count):
     shapes = [{"batch": length % 17 + 1, "length": length} for length in (*range(1, 201), 256, 4096, 4097)]
     assert len(compile_for(arch, *({"backend": backend, "dim": 64, **shape} for shape in shapes))) == count
+
+
+@pytest.mark.slow
+def test_a_table_indexed_by_the_score_does_not_abort_the_pipeliner():
+    assert named(compile_for("sm90", {"backend": "portable", "dim": 64, "form": "table by score"}), "portable_dkdv")

@@ -49,6 +49,8 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
         tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
+    if problem.program.partials and target.arch.startswith("gfx103"):  # There the usual tile would overflow the LDS.
+        tiles["dq"] = tuning.portable_table(target, "float32").tiles(dim)["dq"]
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
         most = 1 if problem.program.loads_by_score() else 2  # Triton fails to fetch ahead what a product decides.
         for name in tiles.keys() - (tuning.HOPPER.passes if backend == "hopper" else ()):
