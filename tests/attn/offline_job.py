@@ -34,6 +34,7 @@ def every_variant(batch, length):
 VARIANTS = {
     "dropout": lambda batch, length: {"dropout": 0.1},
     "alibi": lambda batch, length: {"alibi": torch.ones(4)},
+    "bias": lambda batch, length: {"bias": torch.zeros(length, length)},
     "deterministic": lambda batch, length: {"deterministic": True},
     "table by score": lambda batch, length: {"score_mod": lambda s, b, h, i, j: s + LEVELS[h, s.long()]},
     "documents": documents,
@@ -71,6 +72,7 @@ def main(arch, calls):
                 set(re.findall(r"\b(?:v_wmma|v_mfma|HGMMA|HMMA|UTMALDG|\w+_atomic|ATOM|RED)", report.assembly))
             ),
             "products": report.assembly.count("HGMMA"),
+            "shuffles": report.assembly.count("SHFL"),
             "to_uniform": report.assembly.count("R2UR"),
             "waits": report.assembly.count("WARPGROUP.DEPBAR"),
         }

@@ -179,3 +179,9 @@ def test_the_mask_does_not_repeat_after_2_to_the_32_draws(kernel_backend):
     v = torch.randn_like(q[:1, :, :1]).repeat(2, 1, 1, 1)
     out = ww.attention(q, v, v, dropout=0.5, backend=kernel_backend)
     assert len(out[:, 0].flatten(0, 1).unique(dim=0)) == 128
+
+
+@pytest.mark.xfail(strict=True, reason="the backward reads the rounded output, where eager's exact gradient is 0")
+def test_dk_of_a_lone_key_under_many_queries_meets_the_bound(device):
+    q, k, v = inputs(device, q_len=256, kv_len=1, heads=(6, 1), dtype=torch.bfloat16)
+    assert_right(q, k, v, dropout=0.28, backend="reference")

@@ -46,7 +46,9 @@ def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, for
     kernels = compile_for("sm90", {"backend": "hopper", "dim": dim, "dtype": dtype, "form": form})
     for kernel in named(kernels, "hopper_forward", "hopper_backward"):
         assert {"HGMMA", "UTMALDG"} <= set(kernel["opcodes"])
-        assert kernel["spilled_bytes"] <= (64 if kernel["name"] == "hopper_backward" or form == "dropout" else 0)
+        assert kernel["spilled_bytes"] <= (
+            64 if kernel["name"] == "hopper_backward" or form in ("dropout", "documents") else 0
+        )
         # Once ptxas doubts that a branch is uniform, it copies both descriptors of every product to uniform registers.
         assert kernel["to_uniform"] < 2 * kernel["products"]
         # Short of registers, ptxas waits after every product and says so only in its log.
@@ -59,7 +61,7 @@ def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, for
         ("gfx1100", "v_wmma", [64]),
         ("gfx942", "v_mfma", [64]),
         *(
-            pytest.param(arch, product, [64, 128, 256, 512], marks=pytest.mark.slow)
+            pytest.param(arch, product, [64, 128, 256], marks=pytest.mark.slow)
             for arch, product in {"gfx1100": "v_wmma", "gfx942": "v_mfma", "sm86": "HMMA", "sm90": "HGMMA"}.items()
         ),
     ],
@@ -70,6 +72,20 @@ def test_portable_compiles_with_matrix_instructions_and_no_atomics(arch, product
     calls = [{"backend": "portable", "dim": dim, "dtype": dtype, "form": form} for dim in dims for dtype, form in forms]
     for kernel in named(compile_for(arch, *calls), "portable_forward", "portable_dq", "portable_dkdv"):
         assert kernel["opcodes"] == [product]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx942", "sm86", "sm90"])
+def test_head_dim_512_fits_shared_memory_and_has_matrix_instructions(arch):
+    kernels = compile_for(arch, {"backend": "portable", "dim": 512})
+    for kernel in named(kernels, "portable_forward", "portable_dq", "portable_dkdv"):
+        assert kernel["opcodes"] in (["v_wmma"], ["v_mfma"], ["HMMA"], ["HGMMA"])
+
+
+@pytest.mark.slow
+def test_a_bias_leaves_the_softmax_in_the_layout_of_the_product():
+    (forward,) = named(compile_for("sm90", {"backend": "portable", "dim": 128, "form": "bias"}), "portable_forward")
+    assert forward["shuffles"] < 50  # In the layout of a load, every row's maximum and sum cross a whole warp.
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def attend(
     with_lse: bool,
 ) -> Any:
     """The output, or (out, lse); differentiable."""
-    if unobserved(q, k, v, *extras) if indices is NO_INDICES else unobserved(q, k, v, *indices, *extras):
+    if unobserved(q, k, v) if indices is NO_INDICES and len(extras) == 0 else unobserved(q, k, v, *indices, *extras):
         if extras:
             extras = tuple([x.resolve_neg() for x in extras])
         problem, backend = execute.prepare(q, k, v, indices, options, extras)

@@ -14,13 +14,16 @@ def transformed() -> bool:
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def unobserved(first: Tensor, *others: Tensor | None) -> bool:
+def unobserved(a: Tensor, b: Tensor, c: Tensor, *others: Tensor | None) -> bool:
     """Whether nothing traces or transforms a call on these tensors."""
     return (
         not is_compiling()
-        and type(first) in _PLAIN
-        and _PLAIN.issuperset(map(type, others))
-        and not (first.is_meta or _len_torch_dispatch_stack() or _is_tracing() or transformed())
+        and type(a) in _PLAIN
+        and type(b) in _PLAIN
+        and type(c) in _PLAIN
+        and (not others or _PLAIN.issuperset(map(type, others)))
+        and not (a.is_meta or _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active())
+        and forward_ad._current_level < 0
     )
 
 

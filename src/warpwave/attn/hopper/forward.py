@@ -172,7 +172,9 @@ def _attend(
             words = dropout.draw(first, kv_first, streams, varied.numbers.rate, SPEC.block_kv, False)
         s = warpgroup_mma_wait(0, deps=[s_next])
         pipeline.release(shared.k_ring, at)
-        state = Softmax(gl.full([GROUP_ROWS], softmax.FLOOR, gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW))
+        state = Softmax(
+            gl.full([GROUP_ROWS], softmax.floor(SPEC), gl.float32, ROW), gl.zeros([GROUP_ROWS], gl.float32, ROW)
+        )
         s = _modified(s, hi - 1, kv_first, rows, spans, varied, sizes, SPEC)
         state, s, _ = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
         p = _as_operand(s, words if SPEC.dropout else None, shared.v.dtype, SPEC)

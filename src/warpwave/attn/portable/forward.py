@@ -40,7 +40,7 @@ def portable_forward(
     q_rows = memory.query_rows(queries, strides[0], tile, head, SPEC)
     q = memory.load(q_rows, tile.first, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width)
     q_idx = tile.first + tl.arange(0, SPEC.block_q)
-    state = Softmax(tl.full([SPEC.block_q], softmax.FLOOR, tl.float32), tl.zeros([SPEC.block_q], tl.float32))
+    state = Softmax(tl.full([SPEC.block_q], softmax.floor(SPEC), tl.float32), tl.zeros([SPEC.block_q], tl.float32))
     acc = tl.zeros([SPEC.block_q, SPEC.v_width], tl.float32)
     if SPEC.dropout:
         streams = dropout.streams_of(tile, head, varied)
@@ -53,11 +53,21 @@ def portable_forward(
             at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
             upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
             site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
-            k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
-            s, _slope = variation.modified(tl.dot(q, k.T, input_precision="ieee"), site, varied, sizes, SPEC)
+            # What a mod loads comes before the product where it can. Otherwise Triton runs the softmax in that layout.
+            if SPEC.additive and SPEC.scaled:
+                zeros = tl.zeros([SPEC.block_q, SPEC.block_kv], tl.float32)
+                term, _slope = variation.modified(zeros, site, varied, sizes, SPEC)
             if EDGE:
                 seen = scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC)
-                s = tl.where(variation.allowed(seen, site, varied, SPEC), s, float("-inf"))
+                seen = variation.allowed(seen, site, varied, SPEC)
+            k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
+            s = tl.dot(q, k.T, input_precision="ieee")
+            if SPEC.additive and SPEC.scaled:
+                s = s * sizes.scale + term
+            else:
+                s, _slope = variation.modified(s, site, varied, sizes, SPEC)
+            if EDGE:
+                s = tl.where(seen, s, float("-inf"))
             state, p, rescale = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
             if SPEC.dropout:
                 p = tl.where(dropout.kept(tile.first, at, streams, numbers.rate, SPEC, False), p, 0.0)

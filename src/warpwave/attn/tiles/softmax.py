@@ -5,14 +5,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-FLOOR = tl.constexpr(-1e30)
-"""Where a row's maximum starts. Being finite, it spares rows that have met no key from -inf minus -inf."""
 _LN2 = tl.constexpr(0.6931471805599453)
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 
+@triton.constexpr_function
+def floor(SPEC: tl.constexpr) -> float:
+    """Where a row's maximum starts. Being finite, it spares rows that have met no key from -inf minus -inf.
+
+    Under a slope, far keys may score so low that the fused exponent's rounding would overflow float16. They weigh 0.
+    """
+    return -2.6e8 if SPEC.additive and not SPEC.scaled else -1e30
+
+
 class Softmax(NamedTuple):
-    row_max: tl.tensor  # scaled, and unless scores are `UNBOUNDED` in log2 units; starts at FLOOR
+    row_max: tl.tensor  # scaled, and unless scores are `UNBOUNDED` in log2 units; starts at `floor`
     row_sum: tl.tensor  # starts at 0
 
 
