@@ -9,7 +9,6 @@ import torch
 import warpwave as ww
 from warpwave.runtime import offline
 
-
 LEVELS = torch.zeros(4, 9)
 
 
