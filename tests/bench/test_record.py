@@ -113,8 +113,9 @@ def test_the_reader_refuses_other_files(tmp_path, text, message):
         read_report(tmp_path / "other.json")
 
 
-@pytest.mark.parametrize("name", ["attention", "attention-256", "step"])
+@pytest.mark.parametrize("name", ["attention", "attention-256", "mods", "mods-options", "step"])
 def test_the_published_reports_still_open(name):
     report = read_report(Path(__file__).parents[2] / "docs" / "results" / f"{name}.json")
     assert report.rows
-    assert all(result.status == "ok" for row in report.rows for result in row.results.values())
+    results = [result for row in report.rows for result in row.results.values()]
+    assert all(result.status == "ok" or (result.status == "skipped" and not result.ours) for result in results)
