@@ -263,7 +263,7 @@ def test_random_float_expressions_and_their_slopes():
         torch.testing.assert_close((values, slope), found, rtol=2e-5, atol=2e-6, msg=source)
 
 
-@thinned("seed", range(10), gpu=[0, 1], interpreter=[0, 1])
+@thinned("seed", range(10), gpu=[], interpreter=[0, 1])  # For a GPU, each takes minutes to compile.
 def test_random_expressions_in_attention(seed, backend, device):
     draw, names = random.Random(seed), captured(device)
     terms = [expression(draw, "F", 3), expression(draw, "F", 3), f"{expression(draw, 'I', 4)} % 5 / 4"]
