@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from transformers import PreTrainedModel
 
@@ -58,4 +58,4 @@ def return_after_timestamps() -> None:
                 )
 
     generate.checks_warpwave = True  # type: ignore[attr-defined]
-    WhisperGenerationMixin.generate = generate  # type: ignore[method-assign, assignment]
+    cast(Any, WhisperGenerationMixin).generate = generate
