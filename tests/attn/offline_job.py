@@ -1,13 +1,11 @@
 """Run by test_offline.py, in a process with no interpreter: compile some calls for a target and print the reports."""
 
-import json
 import re
-import sys
 
 import torch
 
 import warpwave as ww
-from warpwave.runtime import offline
+from tests.offline import serve_job
 
 LEVELS = torch.zeros(4, 9)
 
@@ -57,27 +55,20 @@ def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300):
     out.backward(torch.empty_like(out))
 
 
-def main(arch, calls):
-    with offline.compiling_for(arch) as compiler:
-        for arguments in calls:
-            call(**arguments)
-    compiler.kernels = list({id(kernel): kernel for kernel in compiler.kernels}.values())
-    return [
-        {
-            "name": report.name,
-            "spilled_bytes": report.spilled_bytes,
-            "fits": report.shared_bytes <= compiler.target.shared_bytes,
-            "opcodes": sorted(
-                set(re.findall(r"\b(?:v_wmma|v_mfma|HGMMA|HMMA|UTMALDG|\w+_atomic|ATOM|RED)", report.assembly))
-            ),
-            "products": report.assembly.count("HGMMA"),
-            "shuffles": report.assembly.count("SHFL"),
-            "to_uniform": report.assembly.count("R2UR"),
-            "waits": report.assembly.count("WARPGROUP.DEPBAR"),
-        }
-        for report in compiler.reports()
-    ]
+def describe(report, target):
+    return {
+        "name": report.name,
+        "spilled_bytes": report.spilled_bytes,
+        "fits": report.shared_bytes <= target.shared_bytes,
+        "opcodes": sorted(
+            set(re.findall(r"\b(?:v_wmma|v_mfma|HGMMA|HMMA|UTMALDG|\w+_atomic|ATOM|RED)", report.assembly))
+        ),
+        "products": report.assembly.count("HGMMA"),
+        "shuffles": report.assembly.count("SHFL"),
+        "to_uniform": report.assembly.count("R2UR"),
+        "waits": report.assembly.count("WARPGROUP.DEPBAR"),
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], json.loads(sys.argv[2]))))
+    serve_job(call, describe)

@@ -127,7 +127,7 @@ def test_wrong_values_that_go_unread_write_nothing_out_of_bounds(backend, device
         buffers.append(torch.full((math.prod(shape) + 2 * 8192,), 77, dtype=dtype, device=device))
         return lambda buffer=buffers[-1]: buffer[8192:-8192].view(shape)
 
-    monkeypatch.setattr(checks, "wanted", lambda device: False)
+    monkeypatch.setattr(checks, "may_read_values", lambda device: False)
     monkeypatch.setattr(queues, "allocator", guarded)
     x = from_bshd(torch.randn(3, 40, 2, 32).to(device, torch.float16), layout).requires_grad_()
     seqs = ww.Sequences(**{name: ints(values) for name, values in given.items()})

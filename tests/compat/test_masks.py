@@ -242,7 +242,8 @@ def long_batch(kind, length, device):
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed", "packed, no cache", "cu_seq_lens"])
 @pytest.mark.parametrize("family", ["qwen2", "bert", "gemma2"])
 def test_common_masks_take_linear_memory_and_read_no_value(family, kind, device, calls, monkeypatch):
-    monkeypatch.setattr(checks, "wanted", lambda device: False)  # As on a GPU.
+    monkeypatch.setattr(checks, "may_read_values", lambda device: False)  # As on a GPU.
+    monkeypatch.setattr("warpwave.compat.transformers._documents.may_read_values", lambda device: False)
     monkeypatch.setattr(stock, "is_tracing", lambda *_: True)  # Or Transformers itself reads whether a row is packed.
     length = 2048
     model, inputs = build(family, device, max_position_embeddings=length), long_batch(kind, length, device)

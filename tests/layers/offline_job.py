@@ -1,14 +1,12 @@
 """Run by test_offline.py, in a process with no interpreter: compile rotations for a target and print the reports."""
 
-import json
 import re
-import sys
 
 import torch
 
+from tests.offline import serve_job
 from warpwave.layers.rotary import ops
 from warpwave.layers.rotary.problem import NO_EXTENTS, Setting
-from warpwave.runtime import offline
 
 
 def call(dim=128, pairs=64, interleaved=False, packed=False, batch=2, length=300):
@@ -22,20 +20,13 @@ def call(dim=128, pairs=64, interleaved=False, packed=False, batch=2, length=300
     torch.autograd.backward(results, [torch.empty_like(x) for x in results])
 
 
-def main(arch, calls):
-    with offline.compiling_for(arch) as compiler:
-        for arguments in calls:
-            call(**arguments)
-    compiler.kernels = list({id(kernel): kernel for kernel in compiler.kernels}.values())
-    return [
-        {
-            "name": report.name,
-            "spilled_bytes": report.spilled_bytes,
-            "stores": sorted(set(re.findall(r"\b(?:STG|(?:global|buffer)_store)[\w.]*", report.assembly))),
-        }
-        for report in compiler.reports()
-    ]
+def describe(report, target):
+    return {
+        "name": report.name,
+        "spilled_bytes": report.spilled_bytes,
+        "stores": sorted(set(re.findall(r"\b(?:STG|(?:global|buffer)_store)[\w.]*", report.assembly))),
+    }
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(sys.argv[1], json.loads(sys.argv[2]))))
+    serve_job(call, describe)

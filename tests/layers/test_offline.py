@@ -1,23 +1,16 @@
 """The rotary kernels, compiled for GPUs that this machine need not have."""
 
-import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.offline import run_job
 
 pytest.importorskip("triton")
 
 
 def compile_for(arch, *calls):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, Path(__file__).with_name("offline_job.py"), arch, json.dumps(calls)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return run_job(Path(__file__).with_name("offline_job.py"), arch, calls)
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ def test_bfloat16_tells_far_positions_apart(backend, device):
 
 
 def test_unchecked_bad_values_give_nan_past_the_tables_and_touch_nothing_else(backend, device, ints, monkeypatch):
-    monkeypatch.setattr("warpwave.layers.rotary.execute._may_read_values", lambda device: False)
+    monkeypatch.setattr("warpwave.layers.rotary.execute.may_read_values", lambda device: False)
     q, k, _ = random_qkv(device, q_len=20, heads=(1, 1), layout="thd")
     cos, sin = tables(30, 16, device)
     seqs = ww.Sequences(lengths=ints([-4, 2**40, 5], torch.int64), starts=ints([3, 6, 2**31 - 1]))

@@ -1,26 +1,18 @@
 """Checks that read the values of `Sequences`: always for CPU tensors, and on a GPU under WARPWAVE_CHECK=1."""
 
-import os
-
 import torch
 
 from warpwave.attn.mods.limits import limits_of
 from warpwave.attn.problem import Indices, Problem
+from warpwave.layers.rows import may_read_values
 
 MaxLengths = tuple[int | None, int | None]
 """What the caller promised of the queries' lengths and of the keys'."""
 
 
-def wanted(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
-    asked = os.environ.get("WARPWAVE_CHECK", "0") not in ("", "0")
-    return asked and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-
-
 def check_values(problem: Problem, indices: Indices, max_lengths: MaxLengths, device: torch.device) -> None:
     """Raise ValueError unless every sequence lies inside its tensor, masks and tables, and clear of the others."""
-    if not wanted(device):
+    if not may_read_values(device):
         return
     sides = (
         ("seqs", indices[:3], "q", problem.q.row, max_lengths[0], "mask.first", indices.first),

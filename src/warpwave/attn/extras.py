@@ -56,8 +56,6 @@ def gather(
         raise TypeError(
             f"mask must be a bool tensor, a function, a ww.block_mask or a ww.KeySpans, not {type(mask).__name__}{hint}"
         )
-    if score_mod is not None and not callable(score_mod):
-        raise TypeError(f"score_mod must be a function f(score, b, h, q_idx, kv_idx), not {type(score_mod).__name__}")
     scoring: tuple[Any, ...] = _NO_MOD if score_mod is None else trace_score(score_mod, device)
     named += [("score_mod", x) for x in captured_on(device, scoring[3])]
     named += [("mask_fn", x.detach() if x.requires_grad else x) for x in captured_on(device, masking[3])]

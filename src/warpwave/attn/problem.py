@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from warpwave.attn.mods.limits import limits_of, validate_limits
 from warpwave.attn.mods.program import Program, compose
 from warpwave.attn.variant import PLAIN, Array, Extent, Variant, validate_extras
+from warpwave.layers.layout import Axes, axes
 
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 DTYPES = ("float16", "bfloat16", "float32")
@@ -55,21 +55,6 @@ _INDEX_NAMES = Indices(
     *(f"{owner}.{name}" for owner in ("seqs", "kv_seqs") for name in ("cu_seqlens", "lengths", "starts")),
     *(f"mask.{name}" for name in ("first", "end", "valid")),
 )
-
-
-class Axes(NamedTuple):
-    """A shape or its strides, in one order for every layout. "thd" is a batch of one."""
-
-    batch: int
-    row: int
-    head: int
-    dim: int
-
-
-def axes(layout: str, values: Sequence[int], no_batch: int = 1) -> Axes:
-    if layout == "thd":
-        return Axes(no_batch, *values)
-    return Axes(*(values[layout.index(axis)] for axis in "bshd"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,8 +14,9 @@ from torch import Tensor
 from warpwave.attn import dropout
 from warpwave.attn.mods.evaluate import Evaluation
 from warpwave.attn.problem import Indices, Problem
-from warpwave.attn.rows import Rows, rows_of
 from warpwave.attn.variant import PLAIN
+from warpwave.layers.layout import Axes
+from warpwave.layers.rows import Rows, extents_of, rows_of
 
 _BLOCK_ROWS = 128
 _BLOCK_SCORES = 2**23
@@ -54,7 +55,7 @@ class Reference:
         lse = q.new_full(problem.lse_shape, -math.inf, dtype=torch.float32)
         if lse.numel() == 0 or problem.sequences == 0:
             return out, lse
-        queries, sinks = rows_of(problem, problem.q, indices[:3], q.device), lse.new_full((1, 1, 1, 1), -math.inf)
+        queries, sinks = _rows(problem, problem.q, indices[:3], q.device), lse.new_full((1, 1, 1, 1), -math.inf)
         if (slot := problem.variant.slot("sinks")) is not None:
             sinks = extras[slot].float().reshape(problem.k.head, -1, 1, 1)
         if not problem.empty:
@@ -90,7 +91,7 @@ class Reference:
         sums = {slot: lse.new_zeros(extras[slot].shape) for slot in problem.variant.gradients}
         if lse.numel() == 0 or problem.sequences == 0:
             return dq, dk, dv, *(total.to(extras[slot].dtype) for slot, total in sums.items())
-        queries = rows_of(problem, problem.q, indices[:3], q.device)
+        queries = _rows(problem, problem.q, indices[:3], q.device)
         q, out, dout = (self._read(x, queries) for x in (q, out, dout))
         delta = (out * dout).sum(-1, keepdim=True)
         if dlse is not None:
@@ -193,7 +194,7 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 
 
 def _mask(problem: Problem, indices: Indices, queries: Rows) -> _Mask:
-    options, keys = problem.options, rows_of(problem, problem.k, indices[3:6], queries.real.device)
+    options, keys = problem.options, _rows(problem, problem.k, indices[3:6], queries.real.device)
     kv_len = keys.lengths[queries.sequence]
     diagonal = queries.position + options.q_offset - options.kv_offset
     if options.bottom_right:
@@ -210,6 +211,10 @@ def _mask(problem: Problem, indices: Indices, queries: Rows) -> _Mask:
         valid = valid & (_look_up(indices.valid, keys) != 0)
     kv_start = keys.starts[queries.sequence]
     return _Mask(kv_start + first, kv_start + end, valid, diagonal - queries.position, queries, keys)
+
+
+def _rows(problem: Problem, shape: Axes, given: tuple[Any, ...], device: torch.device) -> Rows:
+    return rows_of(shape, problem.packed, *extents_of(shape, problem.packed, given, device))
 
 
 def _look_up(table: Tensor, rows: Rows) -> Tensor:

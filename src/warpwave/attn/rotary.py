@@ -7,7 +7,6 @@ from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem
 from warpwave.layers.rotary import ops
 from warpwave.layers.rotary.problem import (
     NO_EXTENTS,
-    Axes,
     Setting,
     check_constant,
     check_known_positions,
@@ -41,16 +40,14 @@ class Rotary:
         return f"Rotary(cos={self.cos!r}, sin={self.sin!r}, interleaved={self.interleaved})"
 
 
-def check_rotary(rotary: Rotary, problem: Problem, device: torch.device | None = None) -> None:
+def check_rotary(rotary: Rotary, problem: Problem, device: torch.device) -> None:
     """Raise what `rotate` would for this problem, short of reading any tensor. `device` is that of q."""
     _require_rotary(rotary)
     cos, sin = rotary.cos, rotary.sin
     if torch.is_grad_enabled():
         check_constant(cos.requires_grad, sin.requires_grad)
-    check_tables(cos, sin, problem.q.dim, device or cos.device)
-    check_known_positions(
-        len(cos), Axes(*problem.q), Axes(*problem.k), problem.indices[:6], _setting(rotary, problem.options)
-    )
+    check_tables(cos, sin, problem.q.dim, device)
+    check_known_positions(len(cos), problem.q, problem.k, problem.indices[:6], _setting(rotary, problem.options))
 
 
 def rotate(q: Tensor, k: Tensor, rotary: Rotary, indices: Indices, options: Options) -> tuple[Tensor, Tensor]:

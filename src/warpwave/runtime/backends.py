@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from warpwave.runtime.target import Target
+
 BACKENDS = ("hopper", "portable", "reference")
 """Fastest first."""
 
@@ -19,3 +21,16 @@ def best_allowed() -> str | None:
     if name is not None and name not in BACKENDS:
         raise ValueError(f"WARPWAVE_BACKEND is {name!r}; it must be one of {', '.join(BACKENDS)}")
     return name
+
+
+def runs_kernels(requested: str | None, target: Target) -> bool:
+    """For an op with one Triton kernel for every GPU: whether that runs, and not plain PyTorch."""
+    if requested is not None and requested not in BACKENDS:
+        raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
+    wanted = requested or best_allowed()
+    if wanted == "reference" or (wanted is None and not target.vendor):  # The interpreter runs only when asked for.
+        return False
+    reason = target.without_triton()
+    if reason and requested:
+        raise NotImplementedError(f"backend {requested!r} cannot run this call: {reason}")
+    return not reason

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from warpwave.attn import execute
 from warpwave.attn.mods.evaluate import Evaluation
+from warpwave.attn.mods.graph import Graph
 from warpwave.attn.mods.limits import validate_limits
 from warpwave.attn.mods.program import Program, compose
 from warpwave.attn.operands import CELL, HIDDEN, SEEN, cdiv
@@ -31,9 +32,7 @@ def classify(
     cells, arrays = _new_cells(on, tensors, text, ints, floats, shape), tuple(map(execute.array, tensors))
     variant = Variant(" ".join(["mask_fn"] * len(arrays)), mask=text, mask_ints=(*ints,), mask_floats=(*floats,))
     if cells.numel():
-        _prepare(variant, arrays, Extent(*cells.shape[:2], *shape[2:]), on.device, backends.best_allowed())(
-            cells, tensors
-        )
+        _prepare(variant, arrays, Extent(*cells.shape[:2], *shape[2:]), on.device, backends.setting())(cells, tensors)
     return cells
 
 
@@ -41,35 +40,23 @@ def _new_cells(on: Tensor, tensors: list[Tensor], text: str, ints: Any, floats: 
     for x in tensors:
         if x.device != on.device:
             raise ValueError(f"a tensor captured by mask_fn is on device {x.device}; it must be on {on.device}")
-    return on.new_empty(_shape(text, shape), dtype=torch.uint8)
+    graph = Graph()
+    read = graph.reads(graph.parse(text, graph.argument("score"), (0, 0, 0), [execute.array(x).dtype for x in tensors]))
+    planes = (shape[0] if "b" in read else 1, shape[1] if "h" in read else 1)
+    return on.new_empty((*planes, *((n + CELL - 1) // CELL for n in shape[2:])), dtype=torch.uint8)
 
 
 classify.register_fake(_new_cells)
 
 
-def _shape(text: str, shape: Sequence[int]) -> tuple[int, ...]:
-    steps, read = text.split(";"), set()
-    wanted = {len(steps) - 1}
-    for number in reversed(range(len(steps))):
-        if number in wanted:
-            op, *words = steps[number].split()
-            read.add(op)
-            wanted.update(map(int, words[op in ("load", "int", "float", "literal") :]))
-    return (
-        shape[0] if "b" in read else 1,
-        shape[1] if "h" in read else 1,
-        *((n + CELL - 1) // CELL for n in shape[2:]),
-    )
-
-
 @queues.cached
 def _prepare(
-    variant: Variant, arrays: tuple[Array, ...], extent: Extent, device: torch.device, best: str | None
+    variant: Variant, arrays: tuple[Array, ...], extent: Extent, device: torch.device, setting: object
 ) -> Callable[[Tensor, Sequence[Tensor]], None]:
     validate_extras(variant, arrays, extent, str(device))
     program, queue = compose(variant, arrays), queues.queue_of(device)
     validate_limits(program, variant, arrays, extent)
-    if best == "reference" or queue.target.without_triton() or not (queue.target.vendor or best):
+    if not backends.runs_kernels(None, queue.target):
         return functools.partial(_in_torch, program, extent)
     from warpwave.attn.tiles.lists import cells_launch  # Needs Triton.
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from warpwave.attn import checks
 from warpwave.compat.transformers._carrier import Band, Spans
+from warpwave.layers.rows import may_read_values
 
 CHUNKS_REFUSAL = "warpwave cannot pack documents under chunked attention, whose chunks ignore where a document begins"
 _PAST_REFUSAL = "warpwave cannot add packed documents (position_ids that restart) to a cache that already holds tokens"
@@ -114,4 +114,4 @@ def _check_offsets(offsets: torch.Tensor, key_offsets: torch.Tensor, batch: int,
 
 def _may_read(tensor: torch.Tensor) -> bool:
     """Values are checked where that costs no wait for a GPU, or on request."""
-    return not torch.compiler.is_compiling() and checks.wanted(tensor.device)
+    return not torch.compiler.is_compiling() and may_read_values(tensor.device)

@@ -1,15 +1,15 @@
 """From tensors to results: checking and choosing a backend once for each signature, then running it."""
 
-import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from warpwave.layers.layout import axes
 from warpwave.layers.rotary import problem, reference
-from warpwave.layers.rotary.problem import NO_EXTENTS, PADDING, Axes, Extents, Setting
+from warpwave.layers.rotary.problem import NO_EXTENTS, PADDING, Extents, Setting
+from warpwave.layers.rows import may_read_values
 from warpwave.runtime import backends, queues
-from warpwave.runtime.target import Target
 
 Rotation = Callable[[Tensor, Tensor, Tensor, Tensor, Extents, Setting], tuple[Tensor, Tensor]]
 
@@ -28,7 +28,7 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, set
     )  # fmt: skip
     if not known:
         known.append(_prepare(q, k, cos, sin, extents, setting))
-    if kinds is not None and not setting.transposed and _may_read_values(q.device):
+    if kinds is not None and not setting.transposed and may_read_values(q.device):
         _check_values(q, k, len(cos), extents, setting)
     return known[0](q, k, cos, sin, extents, setting)
 
@@ -49,26 +49,14 @@ def _slot(*signature: object) -> list[Rotation]:
 
 def _prepare(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> Rotation:
     validate(q, k, cos, sin, extents, setting)
-    q_shape, k_shape = Axes.of(setting.layout, q.shape), Axes.of(setting.layout, k.shape)
+    q_shape, k_shape = axes(setting.layout, q.shape), axes(setting.layout, k.shape)
     problem.check_known_positions(len(cos), q_shape, k_shape, extents, setting)
     sequences = problem.count_sequences(*extents[:2]) if setting.layout == "thd" else q_shape.batch
-    if not _runs_kernels(setting.backend, queues.queue_of(q.device).target):
+    if not backends.runs_kernels(setting.backend, queues.queue_of(q.device).target):
         return reference.rotate
     if 0 in (q.numel(), k.numel(), cos.numel(), sequences):  # There is nothing to launch on.
         return reference.rotate
     return _fused(q, k, cos, sin, sequences if any(x is not None for x in extents) else None, setting)
-
-
-def _runs_kernels(requested: str | None, target: Target) -> bool:
-    if requested is not None and requested not in backends.BACKENDS:
-        raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(backends.BACKENDS)}")
-    wanted = requested or backends.best_allowed()
-    if wanted == "reference" or (wanted is None and not target.vendor):  # The interpreter runs only when asked for.
-        return False
-    reason = target.without_triton()
-    if reason and requested:
-        raise NotImplementedError(f"backend {requested!r} cannot run this call: {reason}")
-    return not reason
 
 
 def _fused(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sequences: int | None, setting: Setting) -> Rotation:
@@ -81,7 +69,7 @@ def _fused(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sequences: int | None
     turn = queue.bind(rotate_launch(q_array, k_array, cos_array, sin_array, setting, queue.target))
     new_q, new_k = (queues.allocator(device, tuple(x.shape), x.dtype) for x in (q, k))
     if sequences is not None:
-        q_shape, k_shape = Axes.of(setting.layout, q.shape), Axes.of(setting.layout, k.shape)
+        q_shape, k_shape = axes(setting.layout, q.shape), axes(setting.layout, k.shape)
         number = queue.bind(positions_launch(q_shape, k_shape, sequences, setting))
         new_positions = queues.allocator(device, (q_shape.batch, q_shape.row + k_shape.row), torch.int64)
 
@@ -98,13 +86,6 @@ def _fused(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sequences: int | None
         return results
 
     return run
-
-
-def _may_read_values(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return True
-    asked = os.environ.get("WARPWAVE_CHECK", "0") not in ("", "0")
-    return asked and not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
 def _check_values(q: Tensor, k: Tensor, table_rows: int, extents: Extents, setting: Setting) -> None:

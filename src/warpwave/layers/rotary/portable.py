@@ -8,8 +8,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from warpwave.layers.layout import Axes, axes
 from warpwave.layers.rotary.positions import NO_POSITION
-from warpwave.layers.rotary.problem import Axes, Setting, first_query
+from warpwave.layers.rotary.problem import Setting, first_query
 from warpwave.runtime.launch import Launch, contiguous_strides
 from warpwave.runtime.target import Target
 
@@ -57,10 +58,10 @@ class Tables(NamedTuple):
 
 def rotate_launch(q: Array, k: Array, cos: Array, sin: Array, setting: Setting, target: Target) -> Launch:
     """Buffers: q, k, their contiguous results, cos, sin, and what `rotary_positions` wrote (or None)."""
-    q_shape, k_shape = Axes.of(setting.layout, q[0]), Axes.of(setting.layout, k[0])
+    q_shape, k_shape = axes(setting.layout, q[0]), axes(setting.layout, k[0])
     dim, (table_rows, pairs) = q_shape.dim, cos[0]
     unit, strides = _in_units(q, k, *((shape, contiguous_strides(shape)) for shape, _ in (q, k)))
-    q_in, k_in, q_out, k_out = (Axes.of(setting.layout, x) for x in strides)
+    q_in, k_in, q_out, k_out = (axes(setting.layout, x) for x in strides)
     table_unit, (cos_strides, sin_strides) = _in_units(cos, sin)
     widths = (triton.next_power_of_2(pairs), triton.next_power_of_2(dim - 2 * pairs))
     block = max(min(_TILE_PAIRS // widths[0], _MOST_ELEMENTS // triton.next_power_of_2(dim), 64), 1)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from warpwave.layers.rotary.problem import PADDING, Axes, Setting
+from warpwave.layers.layout import Axes
+from warpwave.layers.rotary.problem import PADDING, Setting
 from warpwave.runtime.launch import Launch
 
 NO_POSITION = tl.constexpr(PADDING)

@@ -1,10 +1,11 @@
 """What a rotation is given, and the checks that need no tensor's values."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from warpwave.layers.layout import Axes
 
 Extents = tuple[Any, ...]
 """cu_seqlens, lengths and starts of the queries' sequences, then of the keys'; None where absent.
@@ -31,19 +32,6 @@ class Setting(NamedTuple):
     kv_offset: int = 0
     backend: str | None = None
     transposed: bool = False  # Turns the other way, which is the gradient.
-
-
-class Axes(NamedTuple):
-    """A shape or its strides, in one order for every layout. "thd" is a batch of one."""
-
-    batch: int
-    row: int
-    head: int
-    dim: int
-
-    @classmethod
-    def of(cls, layout: str, values: Sequence[int]) -> "Axes":
-        return cls(1, *values) if layout == "thd" else cls(*(values[layout.index(axis)] for axis in "bshd"))
 
 
 def fits(q: Tensor, k: Tensor, extents: Extents, layout: str) -> bool:

@@ -1,12 +1,13 @@
 """The rotation in plain PyTorch, with nothing read on the host."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpwave.layers.rotary.problem import PADDING, Axes, Extents, Setting
+from warpwave.layers.layout import Axes, axes
+from warpwave.layers.rotary.problem import PADDING, Extents, Setting
+from warpwave.layers.rows import extents_of, rows_of
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> tuple[Tensor, Tensor]:
@@ -16,9 +17,9 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, set
 
 def positions(q: Tensor, k: Tensor, extents: Extents, setting: Setting) -> tuple[Tensor, Tensor]:
     """(batch, rows) for q and for k, with `PADDING` where a row has none."""
-    packed, q_shape, k_shape = setting.layout == "thd", *(Axes.of(setting.layout, x.shape) for x in (q, k))
-    q_starts, q_lengths = _extents(q_shape, packed, q.device, *extents[:3])
-    k_starts, k_lengths = _extents(k_shape, packed, q.device, *extents[3:])
+    packed, q_shape, k_shape = setting.layout == "thd", *(axes(setting.layout, x.shape) for x in (q, k))
+    q_starts, q_lengths = extents_of(q_shape, packed, extents[:3], q.device)
+    k_starts, k_lengths = extents_of(k_shape, packed, extents[3:], q.device)
     q_first = (k_lengths - q_lengths) * setting.bottom_right + setting.q_offset
     return (
         _count_rows(q_shape, packed, q_starts, q_lengths * (k_lengths > 0), q_first),
@@ -26,33 +27,12 @@ def positions(q: Tensor, k: Tensor, extents: Extents, setting: Setting) -> tuple
     )
 
 
-def _extents(
-    shape: Axes, packed: bool, device: torch.device, cu_seqlens: Any, lengths: Any, starts: Any
-) -> tuple[Tensor, Tensor]:
-    """The start and length of each sequence, cut to fit the tensor."""
-    if cu_seqlens is not None:
-        lengths = cu_seqlens.diff()
-    elif lengths is None:
-        lengths = torch.full((shape.batch,), shape.row, device=device)
-    lengths = lengths.long().clamp(0, shape.row)
-    if starts is None:
-        starts = (lengths.cumsum(0) - lengths) * packed
-    starts = starts[: len(lengths)].long().clamp(0, shape.row)
-    return starts, lengths.minimum(shape.row - starts)
-
-
 def _count_rows(shape: Axes, packed: bool, starts: Tensor, lengths: Tensor, firsts: Tensor) -> Tensor:
     """Number the rows of each sequence from its entry in `firsts`."""
-    row = torch.arange(shape.row, device=starts.device).expand(shape.batch, -1)
     if len(starts) == 0:
-        return torch.full_like(row, PADDING)
-    if packed:
-        ascending, order = starts.masked_fill(lengths == 0, shape.row).sort()
-        owner = order[(torch.searchsorted(ascending, row, right=True) - 1).clamp(min=0)]
-    else:
-        owner = torch.arange(shape.batch, device=starts.device)[:, None]
-    within = row - starts[owner]
-    return torch.where((within >= 0) & (within < lengths[owner]), firsts[owner] + within, PADDING)
+        return starts.new_full((shape.batch, shape.row), PADDING)
+    rows = rows_of(shape, packed, starts, lengths)
+    return torch.where(rows.real, firsts[rows.sequence] + rows.position, PADDING)
 
 
 def _turned(x: Tensor, position: Tensor, cos: Tensor, sin: Tensor, setting: Setting) -> Tensor:
