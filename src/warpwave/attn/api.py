@@ -13,11 +13,9 @@ from warpwave.attn.autograd import attend
 from warpwave.attn.extras import gather
 from warpwave.attn.inputs import KeySpans, Sequences, whole_number
 from warpwave.attn.mods.block_mask import BlockMask
-from warpwave.attn.plan import Plan, make_plan
+from warpwave.attn.plan import Plan
 from warpwave.attn.problem import LAYOUTS, MAX_ROWS, NO_INDICES, Indices, Options
 from warpwave.attn.rotary import Rotary, check_rotary, rotate
-from warpwave.runtime.backends import best_allowed
-from warpwave.runtime.queues import queue_of
 
 
 def attention(
@@ -105,7 +103,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     problem = execute.describe(q, k, v, indices, normal._replace(variant=variant), extras)
     if given["rotary"] is not None:
         check_rotary(given["rotary"], problem, q.device)
-    return make_plan(problem, queue_of(q.device).target, best_allowed())
+    return execute.plan_for(problem, q.device)
 
 
 _SIGNATURE = inspect.signature(attention)

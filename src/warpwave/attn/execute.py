@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from warpwave.attn.plan import make_plan
+from warpwave.attn.overrides import overrides
+from warpwave.attn.plan import Plan, make_plan
 from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem, validate
 from warpwave.attn.reference import Reference
 from warpwave.attn.variant import Array
@@ -67,6 +68,11 @@ def describe(
     return validate(array(q), array(k), array(v), arrays, options, tuple(map(array, extras)))
 
 
+def plan_for(problem: Problem, device: torch.device) -> Plan:
+    target = queues.queue_of(device).target
+    return make_plan(problem, target, backends.best_allowed(), overrides(problem, target))
+
+
 def array(x: Tensor) -> Array:
     return _array(_signature(x))
 
@@ -100,7 +106,7 @@ def _prepare(
     arrays = Indices(*(None if x is None else _array(x) for x in indices or ()))
     problem = validate(_array(q), _array(k), _array(v), arrays, options, tuple(map(_array, extras)))
     device, best = q[3], backends.best_allowed()
-    plan = make_plan(problem, queues.queue_of(device).target, best)
+    plan = plan_for(problem, device)
     on_a_gpu = plan.target.arch not in ("cpu", "meta")
     if plan.backend == "reference" and on_a_gpu and "reference" not in (options.backend, best):
         _warn_once(f"warpwave is using its slow reference backend on {plan.target.name}: {plan.declined['portable']}")

@@ -1,6 +1,7 @@
 """Choosing a backend and its tiles: a pure function of the problem and the target."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from warpwave.attn import tuning
 from warpwave.attn.problem import MAX_ROWS, Problem
@@ -16,18 +17,22 @@ class Plan:
     backend: str
     target: Target
     tiles: dict[str, tuning.Tiles]  # by pass
-    source: str  # of the tiles
     declined: dict[str, str]  # the faster backends, each with its reason
 
     def __str__(self) -> str:
         lines = [f"backend {self.backend} on {self.target.name}"]
-        lines += [f"  {name}: {tiles} ({self.source})" for name, tiles in self.tiles.items()]
+        lines += [f"  {name}: {tiles} ({tiles.source})" for name, tiles in self.tiles.items()]
         lines += [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
         return "\n".join(lines)
 
 
-def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Plan:
-    """The requested backend, or else the fastest that serves, from `best_allowed` down."""
+def make_plan(
+    problem: Problem, target: Target, best_allowed: str | None, overrides: Mapping[str, tuning.Tiles] | None = None
+) -> Plan:
+    """The requested backend, or else the fastest that serves, from `best_allowed` down.
+
+    `overrides` replace the shipped tiles of the portable backend, by pass.
+    """
     requested = problem.options.backend
     if requested is not None and requested not in BACKENDS:
         raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
@@ -42,7 +47,7 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
             break
         declined[backend] = reason
     if backend == "reference":
-        return Plan(backend, target, {}, "", declined)
+        return Plan(backend, target, {}, declined)
     table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
     dim = max(problem.q.dim, problem.v.dim)
     tiles = table.tiles(dim)
@@ -51,11 +56,13 @@ def make_plan(problem: Problem, target: Target, best_allowed: str | None) -> Pla
         tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
     if problem.program.partials and target.arch.startswith("gfx103"):  # There the usual tile would overflow the LDS.
         tiles["dq"] = tuning.portable_table(target, "float32").tiles(dim)["dq"]
+    if backend == "portable":
+        tiles |= overrides or {}
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
         most = 1 if problem.program.loads_by_score() else 2  # Triton fails to fetch ahead what a product decides.
         for name in tiles.keys() - (tuning.HOPPER.passes if backend == "hopper" else ()):
             tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, most), registers=0)
-    return Plan(backend, target, tiles, table.source, declined)
+    return Plan(backend, target, tiles, declined)
 
 
 def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:

@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
     apart: bool = False  # dk and dv are made by a launch each: a fifth product, but half the registers.
     registers: int = 0  # NVIDIA only: a thread's most, so that a mod does not cost a second program its place.
+    source: str = ""  # how these were chosen: measured, or only compiled
 
     def __str__(self) -> str:
         apart = ", dk and dv apart" if self.apart else ""
@@ -27,7 +28,8 @@ class Table(NamedTuple):
     by_dim: dict[int, tuple[Tiles, ...]]
 
     def tiles(self, dim: int) -> dict[str, Tiles]:
-        return dict(zip(self.passes, self.by_dim[min(d for d in self.by_dim if d >= dim)], strict=True))
+        row = self.by_dim[min(d for d in self.by_dim if d >= dim)]
+        return {name: x._replace(source=x.source or self.source) for name, x in zip(self.passes, row, strict=True)}
 
 
 _PORTABLE_PASSES = ("forward", "dq", "dkdv")
