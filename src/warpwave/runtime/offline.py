@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import subprocess
 import tempfile
@@ -13,7 +14,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from warpwave.runtime import queues, versions
+from warpwave.runtime import assembly, queues, versions
 from warpwave.runtime.launch import Launch
 from warpwave.runtime.target import Target
 
@@ -26,7 +27,29 @@ class Report:
     registers: int
     spilled_bytes: int  # of each thread
     shared_bytes: int
+    warps: int
+    stages: int
     assembly: str = dataclasses.field(repr=False)
+    loops: list[list[str]] = dataclasses.field(repr=False)  # the opcodes of each
+
+    @functools.cached_property
+    def opcodes(self) -> list[str]:
+        return assembly.opcodes(self.assembly)
+
+    @property
+    def matrix(self) -> str | None:
+        return assembly.commonest_matrix(self.opcodes)
+
+    @functools.cached_property
+    def loop(self) -> list[str]:
+        """The loop that does the work: the shortest of those with the most arithmetic, since the others mask too."""
+        counted = assembly.is_matrix if self.matrix else re.compile(r"v_(dual_)?(dot2|fma)|v_pk_fma|FFMA").match
+        work = [sum(1 for code in loop if counted(code)) for loop in self.loops]
+        return min((x for x, n in zip(self.loops, work, strict=True) if n >= 0.75 * max(work)), key=len, default=[])
+
+    @property
+    def atomics(self) -> set[str]:
+        return {code for code in self.opcodes if re.match(r"\w+_atomic_|ATOM|RED\b|REDG", code)}
 
 
 class Compiler:
@@ -84,7 +107,7 @@ def _number(pattern: str, text: str) -> int:
 def _amd_report(kernel: Any) -> Report:
     text = kernel.asm["amdgcn"]
     spilled = 4 * _number(r"\.vgpr_spill_count", text)
-    return Report(kernel.name, _number(r"\.vgpr_count", text), spilled, kernel.metadata.shared, text)
+    return _report(kernel, _number(r"\.vgpr_count", text), spilled, text, assembly.amd_loops(text))
 
 
 def _nvidia_report(kernel: Any) -> Report:
@@ -93,4 +116,9 @@ def _nvidia_report(kernel: Any) -> Report:
         cubin.flush()
         usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         text = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
-    return Report(kernel.name, _number("REG", usage), _number("STACK", usage), kernel.metadata.shared, text)
+    return _report(kernel, _number("REG", usage), _number("STACK", usage), text, assembly.sass_loops(text))
+
+
+def _report(kernel: Any, registers: int, spilled: int, text: str, loops: list[list[str]]) -> Report:
+    made = kernel.metadata
+    return Report(kernel.name, registers, spilled, made.shared, made.num_warps, made.num_stages, text, loops)

@@ -45,7 +45,7 @@ def _launch(
         options["waves_per_eu"] = tiles.waves_per_eu
     if tiles.registers and numbers is not None:
         options["maxnreg"] = tiles.registers
-    if plan.target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv):
+    if plan.target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv, tiles.mfma):
         options["matrix_instr_nonkdim"] = 16
     values = (strides, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)
     return Launch(kernel, sweep.grid, values, sweep.spec, options)
