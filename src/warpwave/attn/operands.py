@@ -49,6 +49,11 @@ class Spec:
     dropout: bool = False
     sinks: bool = False
     ptx: bool = False  # whether NVIDIA's inline assembly may be used
+    chunk: int = 0  # This and `twice` are as in `Tiles`.
+    twice: bool = False
+    threads: int = 0  # of a program on AMD; elsewhere 0
+    pinned: bool = False  # whether products are held in their place in the code
+    rounds: bool = False  # whether the GPU lacks an instruction that rounds to bfloat16
 
 
 class Divisor(NamedTuple):

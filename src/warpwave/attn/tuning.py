@@ -13,7 +13,8 @@ class Tiles(NamedTuple):
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
     apart: bool = False  # dk and dv are made by a launch each: a fifth product, but half the registers.
     registers: int = 0  # NVIDIA only: a thread's most, so that a mod does not cost a second program its place.
-    chunk: int = 0  # Backward only: reload the tile's own rows at every step, this many columns at a time.
+    chunk: int = 0  # If not 0, the tile's own rows are loaded again at every step, this many columns at a time.
+    twice: bool = False  # The backward loads a block anew for its second product, which on AMD wants it transposed.
     mfma: int = 0  # CDNA only: the side of the matrix instruction; 0 is 32, or 16 for a tile with a side of 16.
     source: str = ""  # how these were chosen: measured, or only compiled
 

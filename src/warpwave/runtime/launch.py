@@ -1,14 +1,17 @@
 """A kernel launch with everything decided but its buffers. No torch types, so any framework can run one."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from warpwave.runtime.target import Target
 
 _INT32 = range(-(2**31), 2**31)
+_settings = threading.Lock()
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -52,7 +55,8 @@ class Launch:
         args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
         options = dict(self.options)
         while True:
-            compiled = self.kernel.warmup(*args, grid=(1,), **options)
+            with _transposing_in_threads(target):
+                compiled = self.kernel.warmup(*args, grid=(1,), **options)
             if compiled.metadata.shared <= target.shared_bytes or options.get("num_stages", 1) == 1:
                 return compiled
             options["num_stages"] -= 1
@@ -67,6 +71,23 @@ class Launch:
             for box, buffer in zip(self.boxes, buffers, strict=False)
         ]
         return (*described, *buffers[len(described) :])
+
+
+@contextlib.contextmanager
+def _transposing_in_threads(target: Target) -> Iterator[None]:
+    """Have Triton transpose a tile before it goes to LDS. Otherwise v is read back from there two bytes at a time.
+
+    Triton does so by itself on gfx942, and from 3.8 on RDNA. The setting is process-wide, and part of its cache's key.
+    """
+    if not target.arch.startswith(("gfx11", "gfx12", "gfx90a")):
+        yield
+        return
+    from triton import knobs
+
+    with _settings, knobs.amd.scope():
+        if knobs.amd.use_in_thread_transpose is None:
+            knobs.amd.use_in_thread_transpose = True
+        yield
 
 
 @dataclasses.dataclass(frozen=True)

@@ -106,7 +106,7 @@ def _number(pattern: str, text: str) -> int:
 
 def _amd_report(kernel: Any) -> Report:
     text = kernel.asm["amdgcn"]
-    spilled = 4 * _number(r"\.vgpr_spill_count", text)
+    spilled = _number(r"\.private_segment_fixed_size", text)
     return _report(kernel, _number(r"\.vgpr_count", text), spilled, text, assembly.amd_loops(text))
 
 

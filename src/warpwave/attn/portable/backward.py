@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import dropout, lists, memory, ranges, schedule, scores, sequence, softmax, variation
+from warpwave.attn.tiles import dropout, lists, memory, products, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 
@@ -61,7 +61,12 @@ def portable_dq(
             at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
             upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
             site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
-            k, _v, s, dp = _products(q, dout, k_rows, v_rows, at, SPEC.block_kv, SPEC, EDGE)
+            if SPEC.chunk:
+                s, dp = _in_chunks(
+                    q_rows, dout_rows, tile.first, SPEC.block_q, k_rows, v_rows, at, SPEC.block_kv, SPEC, EDGE
+                )
+            else:
+                k, _v, s, dp = _products(q, dout, k_rows, v_rows, at, SPEC.block_kv, SPEC, EDGE)
             p, sloped = variation.weights(s, lse_log2[:, None], site, varied, sizes, q.dtype, SPEC)
             if EDGE:
                 seen = scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC)
@@ -72,7 +77,10 @@ def portable_dq(
                 dp = tl.where(kept, variation.rescaled(dp, varied, SPEC), 0.0)
             if SPEC.scatter is not None:
                 variation.scatter(s, softmax.score_gradient(p, dp, delta[:, None]), site, varied, sizes, SPEC)
-            dq = tl.dot(softmax.score_gradient(sloped, dp, delta[:, None]).to(k.dtype), k, dq, input_precision="ieee")
+            ds = products.narrowed(softmax.score_gradient(sloped, dp, delta[:, None]), q.dtype, SPEC)
+            if SPEC.twice:
+                k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE, AGAIN=True)
+            dq = products.dot(ds, k, dq, SPEC)
 
     memory.store(memory.query_rows(dqs, strides[5], tile, head, SPEC), tile.first, dq * sizes.scale, SPEC.qk_dim)
 
@@ -128,11 +136,25 @@ def portable_dkdv(
             for n in range(ranges.count(blocks, EDGE)):
                 at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_q
                 upcoming = lists.nth(blocks, n + 1, tile, q_head, varied, EDGE, SPEC)
-                q_idx = at + tl.arange(0, SPEC.block_q)
-                site = variation.site_of(tile, q_head, q_idx[None, :], kv_idx)
-                lse_log2, delta = memory.load_statistics(pairs, q_idx, tile.q_len, EDGE)
-                q, dout, s, dp = _products(k, v, q_rows, dout_rows, at, SPEC.block_q, SPEC, EDGE)
-                p, sloped = variation.weights(s, lse_log2[None, :], site, varied, sizes, q.dtype, SPEC)
+                site = variation.site_of(tile, q_head, (at + tl.arange(0, SPEC.block_q))[None, :], kv_idx)
+                lse_log2, delta = memory.load_statistics(pairs, at, tile.q_len, SPEC, EDGE)
+                if SPEC.chunk:
+                    s, dp = _in_chunks(
+                        k_rows,
+                        v_rows,
+                        tile.first,
+                        SPEC.block_kv,
+                        q_rows,
+                        dout_rows,
+                        at,
+                        SPEC.block_q,
+                        SPEC,
+                        EDGE,
+                        dks is not None,
+                    )
+                else:
+                    q, dout, s, dp = _products(k, v, q_rows, dout_rows, at, SPEC.block_q, SPEC, EDGE, dks is not None)
+                p, sloped = variation.weights(s, lse_log2[None, :], site, varied, sizes, k.dtype, SPEC)
                 if EDGE:
                     seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
                     p, sloped = tl.where(seen, p, 0.0), tl.where(seen, sloped, 0.0)
@@ -140,10 +162,14 @@ def portable_dkdv(
                     kept = dropout.kept(at, tile.first, streams, numbers.rate, SPEC, True)
                     p, dp = tl.where(kept, p, 0.0), tl.where(kept, variation.rescaled(dp, varied, SPEC), 0.0)
                 if dvs is not None:
-                    dv = tl.dot(p.to(q.dtype), dout, dv, input_precision="ieee")
+                    if SPEC.twice:
+                        dout = memory.load(dout_rows, at, SPEC.block_q, SPEC.v_dim, SPEC.v_width, EDGE, AGAIN=True)
+                    dv = products.dot(products.narrowed(p, k.dtype, SPEC), dout, dv, SPEC)
                 if dks is not None:
                     ds = softmax.score_gradient(sloped, dp, delta[None, :])
-                    dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
+                    if SPEC.twice:
+                        q = memory.load(q_rows, at, SPEC.block_q, SPEC.qk_dim, SPEC.qk_width, EDGE, AGAIN=True)
+                    dk = products.dot(products.narrowed(ds, k.dtype, SPEC), q, dk, SPEC)
 
     if dks is not None:
         memory.store(memory.key_rows(dks, strides[4], tile, head, SPEC), tile.first, dk * sizes.scale, SPEC.qk_dim)
@@ -162,8 +188,12 @@ def _products(
     ROWS: tl.constexpr,
     SPEC: tl.constexpr,
     EDGE: tl.constexpr,
+    BOTH: tl.constexpr = True,
 ) -> tl.tuple:
-    """A block of the other side, k and v or q and dout, and then the scores and the gradient of the weights."""
+    """A block of the other side, k and v or q and dout, and then the scores and the gradient of the weights.
+
+    Unless `BOTH`, the last is not wanted, and is anything of its shape.
+    """
     if own_v.dtype == tl.float32 and SPEC.qk_width + SPEC.v_width > 512:  # Four such tiles would overflow 99 KiB.
         v = memory.load(v_rows, at, ROWS, SPEC.v_dim, SPEC.v_width, EDGE)
         dp = tl.dot(own_v, v.T, input_precision="ieee")
@@ -172,4 +202,24 @@ def _products(
     else:
         qk = memory.load(qk_rows, at, ROWS, SPEC.qk_dim, SPEC.qk_width, EDGE)
         v = memory.load(v_rows, at, ROWS, SPEC.v_dim, SPEC.v_width, EDGE)
-        return qk, v, tl.dot(own_qk, qk.T, input_precision="ieee"), tl.dot(own_v, v.T, input_precision="ieee")
+        s = products.dot(own_qk, qk.T, None, SPEC)
+        return qk, v, s, products.dot(own_v, v.T, None, SPEC) if BOTH else s
+
+
+@triton.jit
+def _in_chunks(
+    own_qk: memory.Rows,
+    own_v: memory.Rows,
+    first: tl.tensor,
+    OWN: tl.constexpr,
+    qk_rows: memory.Rows,
+    v_rows: memory.Rows,
+    at: tl.tensor,
+    ROWS: tl.constexpr,
+    SPEC: tl.constexpr,
+    EDGE: tl.constexpr,
+    BOTH: tl.constexpr = True,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The two products of `_products`, with no tile held whole."""
+    s = products.in_chunks(own_qk, first, OWN, qk_rows, at, ROWS, SPEC.qk_dim, SPEC, EDGE)
+    return s, products.in_chunks(own_v, first, OWN, v_rows, at, ROWS, SPEC.v_dim, SPEC, EDGE) if BOTH else s

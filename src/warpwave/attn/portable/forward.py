@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import dropout, lists, memory, ranges, schedule, scores, sequence, softmax, variation
+from warpwave.attn.tiles import dropout, lists, memory, products, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.softmax import Softmax
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
@@ -60,8 +60,13 @@ def portable_forward(
             if EDGE:
                 seen = scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC)
                 seen = variation.allowed(seen, site, varied, SPEC)
-            k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
-            s = tl.dot(q, k.T, input_precision="ieee")
+            if SPEC.chunk:
+                s = products.in_chunks(
+                    q_rows, tile.first, SPEC.block_q, k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC, EDGE
+                )
+            else:
+                k = memory.load(k_rows, at, SPEC.block_kv, SPEC.qk_dim, SPEC.qk_width, EDGE)
+                s = products.dot(q, k.T, None, SPEC)
             if SPEC.additive and SPEC.scaled:
                 s = s * sizes.scale + term
             else:
@@ -72,7 +77,7 @@ def portable_forward(
             if SPEC.dropout:
                 p = tl.where(dropout.kept(tile.first, at, streams, numbers.rate, SPEC, False), p, 0.0)
             v = memory.load(v_rows, at, SPEC.block_kv, SPEC.v_dim, SPEC.v_width, EDGE)
-            acc = tl.dot(p.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+            acc = products.dot(products.narrowed(p, v.dtype, SPEC), v, acc * rescale[:, None], SPEC)
 
     norm, row_lse = variation.finish(state, head, varied, SPEC)
     memory.store(memory.query_rows(out, strides[3], tile, head, SPEC), tile.first, acc * norm[:, None], SPEC.v_dim)

@@ -1,15 +1,18 @@
 """The launches of the portable backend. Each kernel's signature lists its buffers."""
 
+import dataclasses
 from typing import Any
 
 from warpwave.attn import operands
-from warpwave.attn.operands import Strides
+from warpwave.attn.operands import Spec, Strides
 from warpwave.attn.plan import Plan
 from warpwave.attn.portable.backward import portable_dkdv, portable_dq
 from warpwave.attn.portable.forward import portable_forward
 from warpwave.attn.problem import Axes, Problem
 from warpwave.attn.tiles.variation import varied
+from warpwave.attn.tuning import Tiles
 from warpwave.runtime.launch import Launch
+from warpwave.runtime.target import Target
 
 
 def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
@@ -37,7 +40,7 @@ def _launch(
 ) -> Launch:
     tiles = plan.tiles[name]
     strides = (*inputs, *(operands.new_strides(problem, shape) for shape in new))
-    spec = operands.spec_of(problem, tiles, strides)
+    spec = _fitted(operands.spec_of(problem, tiles, strides), tiles, plan.target)
     spec, numbers = varied(problem, plan.target, spec, of_keys=splits > 0, scatter=name == "dq")
     sweep = operands.pass_of(problem, plan.target, spec, splits=splits)
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
@@ -49,3 +52,18 @@ def _launch(
         options["matrix_instr_nonkdim"] = 16
     values = (strides, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)
     return Launch(kernel, sweep.grid, values, sweep.spec, options)
+
+
+def _fitted(spec: Spec, tiles: Tiles, target: Target) -> Spec:
+    """`spec` with the form of the products that the tiles ask for and the target needs."""
+    chunk = tiles.chunk if tiles.chunk <= max(spec.qk_width, spec.v_width) else 0  # Narrower heads fit as they are.
+    spec = dataclasses.replace(spec, chunk=chunk, twice=tiles.twice or chunk > 0)
+    if target.vendor != "amd" or target.interpreted:
+        return spec
+    cdna = target.arch.startswith("gfx9")
+    return dataclasses.replace(
+        spec,
+        threads=tiles.warps * (64 if cdna else 32),
+        pinned=not cdna and tiles.stages == 1,  # The pipeliner cannot move a side effect.
+        rounds=not target.arch.startswith("gfx95"),
+    )

@@ -44,6 +44,11 @@ def key_rows(x: tl.tensor, strides: Strides, tile: Tile, head: tl.tensor, SPEC: 
 
 
 @triton.jit
+def from_column(rows: Rows, COLUMN: tl.constexpr) -> Rows:
+    return Rows(rows.base + COLUMN, rows.stride, rows.length)
+
+
+@triton.jit
 def pointers(rows: Rows, first: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     within = tl.arange(0, ROWS)[:, None] * rows.stride + tl.arange(0, WIDTH)[None, :]
     return rows.base + first.to(tl.int64) * rows.stride + within
@@ -59,16 +64,26 @@ def _inside(rows: Rows, first: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr,
 
 @triton.jit
 def load(
-    rows: Rows, first: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, EDGE: tl.constexpr = True
+    rows: Rows,
+    first: tl.tensor,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EDGE: tl.constexpr = True,
+    AGAIN: tl.constexpr = False,
 ) -> tl.tensor:
-    """[ROWS, WIDTH] from position `first`, with zeros past DIM and, for an `EDGE` tile, past the sequence's end."""
+    """[ROWS, WIDTH] from position `first`, with zeros past DIM and, for an `EDGE` tile, past the sequence's end.
+
+    `AGAIN` keeps the compiler from merging this with an earlier load of the same tile.
+    """
     at = pointers(rows, first, ROWS, WIDTH)
+    POLICY: tl.constexpr = "evict_last" if AGAIN else ""
     if EDGE:
-        return tl.load(at, mask=_inside(rows, first, ROWS, DIM, WIDTH), other=0.0)
+        return tl.load(at, mask=_inside(rows, first, ROWS, DIM, WIDTH), other=0.0, eviction_policy=POLICY)
     elif DIM < WIDTH:
-        return tl.load(at, mask=tl.arange(0, WIDTH)[None, :] < DIM, other=0.0)
+        return tl.load(at, mask=tl.arange(0, WIDTH)[None, :] < DIM, other=0.0, eviction_policy=POLICY)
     else:
-        return tl.load(at)
+        return tl.load(at, eviction_policy=POLICY)
 
 
 @triton.jit
@@ -97,11 +112,31 @@ def save_statistics(
 
 @triton.jit
 def load_statistics(
-    pairs: tl.tensor, q_idx: tl.tensor, q_len: tl.tensor, EDGE: tl.constexpr
+    pairs: tl.tensor, first: tl.tensor, q_len: tl.tensor, SPEC: tl.constexpr, EDGE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Zeros past the sequence's end. With zeros for q and dout too, such a query adds nothing to any gradient."""
-    # Each pair is read twice. With fewer elements than threads, Triton would have every thread load all that it uses.
-    at = pairs + 2 * q_idx[:, None] + tl.arange(0, 4)[None, :] % 2
-    twice = tl.load(at, mask=q_idx[:, None] < q_len, other=0.0) if EDGE else tl.load(at)
-    once, _ = tl.split(twice.reshape(q_idx.shape[0], 2, 2).permute(0, 2, 1))
-    return tl.split(once)
+    # Each is read more than once. With fewer elements than threads, Triton has every thread load all that it uses.
+    if SPEC.threads:  # One at a time, so that neither takes registers before it is needed.
+        return _statistic(pairs, first, q_len, SPEC, EDGE), _statistic(pairs + 1, first, q_len, SPEC, EDGE)
+    else:
+        q_idx = first + tl.arange(0, SPEC.block_q)
+        at = pairs + 2 * q_idx[:, None] + tl.arange(0, 4)[None, :] % 2
+        twice = tl.load(at, mask=q_idx[:, None] < q_len, other=0.0) if EDGE else tl.load(at)
+        once, _ = tl.split(twice.reshape(SPEC.block_q, 2, 2).permute(0, 2, 1))
+        return tl.split(once)
+
+
+@triton.jit
+def _statistic(
+    pairs: tl.tensor, first: tl.tensor, q_len: tl.tensor, SPEC: tl.constexpr, EDGE: tl.constexpr
+) -> tl.tensor:
+    COPIES: tl.constexpr = max(SPEC.threads // SPEC.block_q, 1)
+    row = tl.arange(0, SPEC.block_q * COPIES) // COPIES
+    at = pairs + 2 * first + 2 * row
+    copies = tl.load(at, mask=row < q_len - first, other=0.0) if EDGE else tl.load(at)
+    return tl.reduce(copies.reshape(SPEC.block_q, COPIES), 1, _either)
+
+
+@triton.jit
+def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a
