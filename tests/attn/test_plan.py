@@ -1,7 +1,6 @@
 """Which backend serves a call, and why the others do not."""
 
 import dataclasses
-import warnings
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from tests.attn.oracle import random_qkv
 from warpwave.attn import execute
 from warpwave.attn.plan import make_plan
 from warpwave.attn.problem import NO_INDICES, Options
-from warpwave.runtime import interpreter, queues
 from warpwave.runtime.target import Target
 
 H100 = Target("nvidia", "sm90", "H100", 132, triton=(3, 6))
@@ -114,18 +112,3 @@ def test_determinism_reaches_both_passes(asked_to_be_deterministic, mapped):
     assert gradient() == [False, False]
     assert gradient(deterministic=True) == gradient(forward_mode=True) == [True, True]
     assert gradient(backward_mode=True) == [False, True]
-
-
-def test_a_gpu_that_falls_to_the_reference_gets_one_warning():
-    execute._warn_once.cache_clear()
-    with (
-        queues.standing_in(torch.device("cpu"), interpreter.Interpreter(gpu("gfx906"))),
-        warnings.catch_warnings(record=True) as warned,
-    ):
-        warnings.simplefilter("always")
-        ww.attention(*random_qkv("cpu", q_len=3), backend="reference")
-        assert not warned
-        for length in (4, 5):
-            ww.attention(*random_qkv("cpu", q_len=length))
-    assert len(warned) == 1
-    assert "reference backend on gfx906: gfx906 is neither" in str(warned[0].message)

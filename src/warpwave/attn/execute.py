@@ -1,7 +1,5 @@
 """From tensors to results: validating and planning once for each signature, then running the backend."""
 
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -86,7 +84,7 @@ def _refuse_unordered_sums(problem: Problem) -> None:
         )
         if not torch.is_deterministic_algorithms_warn_only_enabled():
             raise NotImplementedError(message)
-        _warn_once(message)
+        backends.warn_once(message)
 
 
 def _signature(x: Tensor) -> _Signature:
@@ -107,16 +105,10 @@ def _prepare(
     problem = validate(_array(q), _array(k), _array(v), arrays, options, tuple(map(_array, extras)))
     device, best = q[3], backends.best_allowed()
     plan = plan_for(problem, device)
-    on_a_gpu = plan.target.arch not in ("cpu", "meta")
-    if plan.backend == "reference" and on_a_gpu and "reference" not in (options.backend, best):
-        _warn_once(f"warpwave is using its slow reference backend on {plan.target.name}: {plan.declined['portable']}")
+    if plan.backend == "reference" and "reference" not in (options.backend, best):
+        backends.warn_of_reference(plan.target, plan.declined["portable"])
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
         return Call(problem, Reference(problem))
     from warpwave.attn.fused import Fused  # Needs Triton.
 
     return Call(problem, Fused(problem, plan, device, (q[1], k[1], v[1])))
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

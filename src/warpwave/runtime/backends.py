@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -28,9 +29,22 @@ def runs_kernels(requested: str | None, target: Target) -> bool:
     if requested is not None and requested not in BACKENDS:
         raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
     wanted = requested or best_allowed()
-    if wanted == "reference" or (wanted is None and not target.vendor):  # The interpreter runs only when asked for.
+    if wanted == "reference" or (wanted is None and target.arch == "cpu"):  # The interpreter runs only when asked for.
         return False
     reason = target.without_triton()
     if reason and requested:
         raise NotImplementedError(f"backend {requested!r} cannot run this call: {reason}")
+    if reason:
+        warn_of_reference(target, reason)
     return not reason
+
+
+def warn_of_reference(target: Target, reason: str) -> None:
+    """Say that a GPU has fallen to plain PyTorch: once for each reason, whichever op meets it first."""
+    if target.arch not in ("cpu", "meta"):
+        warn_once(f"warpwave is using its slow reference backend on {target.name}: {reason}")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)

@@ -82,6 +82,12 @@ class _Gpu:
     def bind(self, launch: Launch) -> Callable[..., None]:
         from triton import knobs
 
+        most = self.target.most_programs(launch.options["num_warps"])
+        if launch.grid > most:
+            raise NotImplementedError(
+                f"this call needs {launch.grid} programs in one launch, and {self.target.arch} takes {most}; "
+                "split the batch"
+            )
         public: Any = None
         direct: Any = None
         runtime = knobs.runtime

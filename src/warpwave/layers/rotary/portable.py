@@ -79,7 +79,7 @@ def rotate_launch(q: Array, k: Array, cos: Array, sin: Array, setting: Setting, 
         share,
         programs(q_shape, share),
     )
-    warps = 2 if target.arch.startswith("gfx9") else 4  # CDNA's have 64 threads.
+    warps = 128 // target.wave_size
     return Launch(rotary, programs(q_shape, share) + programs(k_shape, share), operands, spec, {"num_warps": warps})
 
 
