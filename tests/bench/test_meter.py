@@ -6,6 +6,7 @@ import torch
 from tests.bench.fakes import FakeMeter
 from warpwave.bench import meter
 from warpwave.bench.meter import Meter, take_turns
+from warpwave.runtime.target import Target
 
 
 @pytest.mark.parametrize("names", ["a", "ab", "abc", "abcde"])
@@ -24,8 +25,8 @@ def test_one_slow_sample_does_not_move_the_result():
     assert take_turns({}) == {}
 
 
-@pytest.mark.parametrize("slow_turns", [0, 1])
-def test_the_device_clock_times_the_work_but_not_the_flush_or_the_host(monkeypatch, slow_turns):
+@pytest.mark.parametrize(("slow_turns", "arch", "tick"), [(0, "sm90", 1), (1, "gfx942", 1), (1, "gfx1100", 20)])
+def test_the_device_clock_times_the_work_but_not_the_flush_or_the_host(monkeypatch, slow_turns, arch, tick):
     log = []
 
     class Event:
@@ -43,13 +44,14 @@ def test_the_device_clock_times_the_work_but_not_the_flush_or_the_host(monkeypat
             return 3.0
 
     monkeypatch.setattr(meter, "FLUSH_BYTES", 16)
+    monkeypatch.setattr(meter, "target_of", lambda device: Target("", arch, arch))
     monkeypatch.setattr(torch.Tensor, "zero_", lambda self: log.append("flush"))
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: log.append(cycles))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: log.append("wait"))
     assert Meter.device_seconds(FakeMeter(), lambda: log.append("work")) == [0.003] * meter.CALLS_A_TURN
     turn = [*["flush", "event", "work", "event"] * meter.CALLS_A_TURN, "wait"]
-    assert log == [step for cycles in meter.HEAD_START_CYCLES[: slow_turns + 1] for step in (cycles, *turn)]
+    assert log == [step for cycles in meter.HEAD_START_CYCLES[: slow_turns + 1] for step in (cycles // tick, *turn)]
 
 
 @pytest.mark.parametrize(("clock", "seconds"), [(Meter.host_seconds, 1), (Meter.wall_seconds, 1001)])

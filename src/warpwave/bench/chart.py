@@ -13,6 +13,7 @@ STYLES = {
     "hopper": ("warpwave hopper", "#0b5cad"),
     "portable": ("warpwave portable", "#74b3e8"),
     "reference": ("warpwave reference", "#c6def3"),
+    "2 stages": ("warpwave portable, 2 stages", "#3f8fd2"),
     "cudnn": ("PyTorch cuDNN", "#e08a1e"),
     "flash": ("PyTorch FlashAttention-2", "#a3a3a3"),
     "efficient": ("PyTorch memory-efficient", "#e08a1e"),

@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from warpwave.runtime.target import target_of
+
 Work = Callable[[], object]
 
 CALLS_A_TURN = 5
 HOST_CALLS_A_TURN = 100  # Few enough that the driver's launch queue never fills and blocks the host.
 FLUSH_BYTES = 1 << 29  # Twice the largest last-level cache, the MI300X's.
 HEAD_START_CYCLES = (20_000_000, 80_000_000, 320_000_000)  # About 10, 40 and 160 ms: the first that is enough.
+RDNA3_CYCLES_A_TICK = 20  # There torch's sleep counts a 100 MHz clock, not the core's.
 
 
 class Meter:
@@ -26,8 +29,9 @@ class Meter:
         """The GPU's time alone, from a cold cache."""
         flush = torch.empty(FLUSH_BYTES, dtype=torch.int8, device=self.device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS_A_TURN)]
+        tick = RDNA3_CYCLES_A_TICK if target_of(self.device).arch.startswith("gfx11") else 1
         for cycles in HEAD_START_CYCLES:
-            torch.cuda._sleep(cycles)  # The host queues the whole turn meanwhile, so its time is not counted.
+            torch.cuda._sleep(cycles // tick)  # The host queues the whole turn meanwhile, so its time is not counted.
             caught_up = False
             for start, end in events:
                 flush.zero_()

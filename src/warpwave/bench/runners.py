@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Call:
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # `forward` must run inside it.
     heads_first: bool = False  # Its tensors are (batch, heads, length, dim).
     default: bool = False  # It is the backend that warpwave chooses by itself.
+    unfit: Mapping[str, str] = field(default_factory=dict)  # Why a pass is not what the runner's name says.
 
     def forward_backward(self) -> tuple[torch.Tensor, ...]:
         """The output and the gradients of q, k and v."""

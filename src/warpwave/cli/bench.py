@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 SECTIONS = ("dense", "packed", "host", "memory", "compiles")
-MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic")
+MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic", "stages")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         subparser = benchmarks.add_parser(name, help=about, description=about)
 
         def option(flag: str, default: Any, meaning: str, **how: Any) -> None:
-            nargs = "+" if isinstance(default, tuple) else None
+            how.setdefault("nargs", "+" if isinstance(default, tuple) else None)
             about = meaning if default is None else f"{meaning} ({_words(default)})"
-            subparser.add_argument(flag, default=default, nargs=nargs, help=about, **how)
+            subparser.add_argument(flag, default=default, help=about, **how)
 
         option("--output", "bench-results", "the folder for the results", type=Path, metavar="DIR")
         return option
@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
 
     option = benchmark("mods", "masks, score mods, dropout and the like, beside FlexAttention and SDPA")
-    option("--only", MODS_SECTIONS, "the sections to run", choices=MODS_SECTIONS, metavar="SECTION")
+    about = f"the sections to run ({_words(MODS_SECTIONS)}; the last only on ROCm, unless it is named)"
+    option("--only", None, about, nargs="+", choices=MODS_SECTIONS, metavar="SECTION")
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
     option("--jobs", None, "processes that compile ahead (as many as fit); 0 for none", type=_at_least(0), metavar="N")
 
@@ -62,6 +63,8 @@ def _attention(args: argparse.Namespace) -> int:
 
 
 def _mods(args: argparse.Namespace) -> int:
+    import torch
+
     from warpwave.bench.meter import Meter
     from warpwave.bench.record import record
 
@@ -69,6 +72,8 @@ def _mods(args: argparse.Namespace) -> int:
     from warpwave.bench.mods import cases, sections, warm
 
     args.output.mkdir(parents=True, exist_ok=True)  # An unusable folder should not cost the wait for compiles.
+    with_stages = torch.version.hip is not None and "portable" in backends
+    args.only = args.only or [name for name in MODS_SECTIONS if name != "stages" or with_stages]
     chosen = {name: cases.SECTIONS[name] for name in args.only}
     jobs = warm.default_jobs(meter.device) if args.jobs is None else args.jobs
     warm.warm(warm.tasks_of(chosen, backends, meter.device), jobs)

@@ -179,3 +179,4 @@ SECTIONS = {
     "window": _dense("window"),
     "deterministic": _dense("causal", lengths=(1024, 4096, 16384)),
 }
+SECTIONS["stages"] = SECTIONS["flex"]

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import warpwave as ww
 from warpwave.bench.cases import Inputs
-from warpwave.bench.mods import flex
+from warpwave.bench.mods import flex, stages
 from warpwave.bench.mods.cases import Case
 from warpwave.bench.runners import Call, Runner, backend_call
 
@@ -20,6 +20,9 @@ BUILT_IN = ("dropout", "alibi", "window")
 
 FLEX = Runner("flex", False, flex.bind)
 USUAL = "usual"
+ONE_STAGE, TWO_STAGES = "1 stage", "2 stages"
+BASELINES = (USUAL, ONE_STAGE)
+"""Runners of ours that stand as their section's peer."""
 
 
 def runners_of(section: str, backends: Sequence[str]) -> list[Runner]:
@@ -27,6 +30,8 @@ def runners_of(section: str, backends: Sequence[str]) -> list[Runner]:
     if section == "deterministic":
         ours = [Runner(name, True, partial(_bind_options, name, deterministic=True)) for name in backends]
         return [*ours, Runner(USUAL, True, partial(_bind_options, None))]
+    if section == "stages":
+        return [Runner(name, True, partial(_bind_stages, n)) for name, n in ((TWO_STAGES, 2), (ONE_STAGE, 1))]
     if section not in BUILT_IN:
         return [*(Runner(name, True, partial(_bind_functions, name)) for name in backends), FLEX]
     routes = {
@@ -39,10 +44,17 @@ def runners_of(section: str, backends: Sequence[str]) -> list[Runner]:
 
 
 def _bind_functions(backend: str, case: Case, inputs: Inputs) -> Call:
-    device = inputs.q.device
+    return backend_call(backend, inputs, _functions(case, inputs.q.device))
+
+
+def _bind_stages(count: int, case: Case, inputs: Inputs) -> Call:
+    return stages.staged_call(count, inputs, _functions(case, inputs.q.device))
+
+
+def _functions(case: Case, device: torch.device) -> dict[str, Any]:
     mask, score_mod, _ = case.mods(device)
     blocks = None if mask is None else ww.block_mask(mask, None, None, case.length, case.length, device=device)
-    return backend_call(backend, inputs, {"mask": blocks, "score_mod": score_mod})
+    return {"mask": blocks, "score_mod": score_mod}
 
 
 def _bind_options(backend: str | None, case: Case, inputs: Inputs, **more: Any) -> Call:

@@ -8,7 +8,7 @@ from warpwave.bench.check import refusal
 from warpwave.bench.meter import Meter, Work
 from warpwave.bench.mods import check
 from warpwave.bench.mods.cases import Case
-from warpwave.bench.mods.runners import BUILT_IN, USUAL, runners_of
+from warpwave.bench.mods.runners import BASELINES, BUILT_IN, runners_of
 from warpwave.bench.results import FASTEST, Result, Row
 from warpwave.bench.runners import Call, Runner, race
 
@@ -33,8 +33,9 @@ def rows(meter: Meter, section: str, cases: Sequence[Case], backends: Sequence[s
         for measure, results in speeds.items():
             if section in BUILT_IN:
                 results[FASTEST] = _fastest_peer(results)
-            if USUAL in results and results[USUAL].status == "ok":  # It stands as the peer, but its faults are ours.
-                results[USUAL] = replace(results[USUAL], ours=False, default=False)
+            for name in results.keys() & BASELINES:
+                if results[name].status == "ok":  # It stands as the peer, but its faults are ours.
+                    results[name] = replace(results[name], ours=False, default=False)
             yield Row(section, case.label, asdict(case) | {"dtype": "bfloat16"}, measure, "TFLOP/s", results)
 
 
@@ -60,6 +61,9 @@ def _speeds(
         work = teraflops * sum(_PASSES[part][0] for part in parts)
         values = {name: work / sum(seconds[part][name] for part in parts) for name in calls}
         speeds[measure] = {name: replace(verdict, value=values.get(name)) for name, verdict in verdicts.items()}
+        for name, call in calls.items():
+            if reason := call.unfit.get(measure):
+                speeds[measure][name] = Result(verdicts[name].ours, "skipped", reason=reason)
     return speeds
 
 
