@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from warpwave.attn.problem import Problem
+from warpwave.attn.tuned import tuned_tiles
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime import queues
 from warpwave.runtime.target import Target
@@ -12,8 +13,8 @@ _pinned: dict[str, Tiles] = {}
 
 
 def overrides(problem: Problem, target: Target) -> dict[str, Tiles]:
-    """By pass."""
-    return dict(_pinned)
+    """By pass: those that are pinned, or else those that `warpwave tune` found."""
+    return tuned_tiles(problem, target) | _pinned
 
 
 @contextlib.contextmanager
