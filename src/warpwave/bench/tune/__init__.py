@@ -1,0 +1,1 @@
+"""`warpwave tune`: finding the fastest tiles for the portable backend on this GPU."""
