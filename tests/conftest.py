@@ -1,19 +1,42 @@
-"""Where the tests run: on the GPU if there is one, else on the CPU with Triton's interpreter."""
+"""Where the tests run: on the GPU if there is one, else on the CPU with Triton's interpreter.
+
+With `--emulate gfx1100` they run on the CPU, through the assembly that Triton makes for that target.
+"""
 
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
 
-HAS_GPU = torch.cuda.is_available()
+# Triton reads TRITON_INTERPRET as it is imported, which may be before pytest has parsed its options.
+if any(word.partition("=")[0] == "--emulate" for word in [*sys.argv, *os.environ.get("PYTEST_ADDOPTS", "").split()]):
+    os.environ["PYTEST_EMULATING"] = "1"  # for the workers of pytest-xdist
+EMULATING = "PYTEST_EMULATING" in os.environ
+HAS_GPU = not EMULATING and torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
-if not HAS_GPU:
+if EMULATING:
+    os.environ.pop("TRITON_INTERPRET", None)
+elif not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate", metavar="TARGET", help="run kernels as the assembly of an AMD target, such as gfx1100"
+    )
+    parser.addoption("--whole-matrix", action="store_true", help="emulate every case of the matrix, not a sample")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "compiles: runs in a process with no interpreter, and so takes no fixtures")
+    if bool(config.getoption("emulate")) != EMULATING:
+        raise pytest.UsageError("give --emulate on the command line or in PYTEST_ADDOPTS")
 
 
 def pytest_runtest_setup(item):
@@ -24,6 +47,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def emulator(request):
+    """The queue that `--emulate` asks for, or None."""
+    if not EMULATING:
+        yield None
+        return
+    from tests.emulator.emulation import emulating  # Needs Triton.
+
+    with emulating(request.config.getoption("emulate")) as queue:
+        yield queue
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Conversions to and from the 8-bit floats."""
