@@ -5,6 +5,7 @@ Constructors work out everything that can be known ahead, since what is left run
 
 import abc
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,8 @@ class Fused:
         self._new_out = self.allocator(problem.out)
         self._new_lse = queues.allocator(device, problem.lse_shape, torch.float32)
         self._null = torch.empty(0, dtype=torch.float32, device=device)
+        # AMD's compiler looks at the size of the first call's buffers, and would address a null LSE with 32 bits.
+        self._always_lse = 4 * math.prod(problem.lse_shape) >= 2**31
         self._schedule = scheduler(problem, device, plan.tiles["forward"], (problem.out,), of_keys=False)
         self._forward = self.queue.bind(self.launches.forward(problem, plan, tuple(x.strides for x in self.inputs)))
         self._backwards: dict[tuple[Any, ...], _Backward] = {}
@@ -69,7 +72,7 @@ class Fused:
                 return self.forward(q, k, v, indices, extras, with_lse)
         if self._copies or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
             q, k, v = map(_Input.readable, self.inputs, (q, k, v))
-        out, lse = self._new_out(), self._new_lse() if with_lse else self._null
+        out, lse = self._new_out(), self._new_lse() if with_lse or self._always_lse else self._null
         self._forward(stream, q, k, v, out, lse, *self._schedule(stream, indices, extras, None, out, None, lse))
         return out, lse
 

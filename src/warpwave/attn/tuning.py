@@ -1,5 +1,8 @@
 """Tile sizes, as data. Nothing is tuned at run time."""
 
+import functools
+import json
+from importlib import resources
 from typing import NamedTuple
 
 from warpwave.runtime.target import Target
@@ -19,8 +22,15 @@ class Tiles(NamedTuple):
     source: str = ""  # how these were chosen: measured, or only compiled
 
     def __str__(self) -> str:
-        apart = ", dk and dv apart" if self.apart else ""
-        return f"{self.block_q} queries x {self.block_kv} keys, {self.warps} warps, {self.stages} stages" + apart
+        more = {
+            "dk and dv apart": self.apart,
+            f"waves_per_eu {self.waves_per_eu}": self.waves_per_eu,
+            f"chunks of {self.chunk}": self.chunk,
+            "loads twice": self.twice,
+            f"MFMA {self.mfma}": self.mfma,
+        }
+        shape = f"{self.block_q} queries x {self.block_kv} keys, {self.warps} warps, {self.stages} stages"
+        return ", ".join([shape, *(text for text, given in more.items() if given)])
 
 
 class Table(NamedTuple):
@@ -65,26 +75,6 @@ _NVIDIA = Table(
         512: (Tiles(32, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1, apart=True)),
     },
 )
-_CDNA = Table(
-    "compiled for gfx942, not measured",
-    _PORTABLE_PASSES,
-    {
-        64: (Tiles(128, 64, 4, 1, 2), Tiles(128, 32, 4, 1, 2), Tiles(32, 128, 4, 1, 1)),
-        128: (Tiles(128, 64, 4, 1, 2), Tiles(128, 32, 4, 1, 1), Tiles(16, 64, 4, 1, 2)),
-        256: (Tiles(64, 16, 4, 1, 2), Tiles(64, 16, 4, 1, 1), Tiles(16, 64, 4, 1, 1)),
-        512: (Tiles(32, 16, 4, 1, 1), Tiles(16, 16, 4, 1, 1), Tiles(16, 16, 4, 1, 1, apart=True)),
-    },
-)
-_RDNA = Table(
-    "compiled for gfx1100, not measured",
-    _PORTABLE_PASSES,
-    {
-        64: (Tiles(128, 32, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1)),
-        128: (Tiles(128, 16, 8, 1), Tiles(128, 16, 8, 1), Tiles(16, 128, 8, 1, apart=True)),
-        256: (Tiles(64, 16, 4, 1), Tiles(32, 16, 4, 1), Tiles(16, 32, 4, 1, apart=True)),
-        512: (Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1), Tiles(16, 16, 4, 1, apart=True)),
-    },
-)
 _FLOAT32 = Table(
     "small enough for every GPU, not measured",
     _PORTABLE_PASSES,
@@ -105,11 +95,29 @@ _INTERPRETER = Table(
 )
 
 
+AMD_TARGETS = ("gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
+"""Each has a table under tables/, which scripts/search_tiles.py writes."""
+
+
+def amd_family(arch: str) -> str:
+    """The target whose tiles `arch` takes: the one that differs from it in the last digit at most."""
+    return next(name for name in AMD_TARGETS if name[:-1] == arch[:-1])
+
+
+@functools.cache
+def _searched(family: str) -> Table:
+    entries = json.loads((resources.files("warpwave.attn") / "tables" / f"{family}.json").read_bytes())
+    by_dim: dict[int, dict[str, Tiles]] = {}
+    for entry in entries:
+        by_dim.setdefault(entry["dim"], {})[entry["pass"]] = Tiles(**entry["tiles"], source=entry["source"])
+    return Table("", _PORTABLE_PASSES, {dim: tuple(row[x] for x in _PORTABLE_PASSES) for dim, row in by_dim.items()})
+
+
 def portable_table(target: Target, dtype: str) -> Table:
     if target.interpreted:
         return _INTERPRETER
     if dtype == "float32":
         return _FLOAT32
     if target.vendor == "amd":
-        return _CDNA if target.arch.startswith("gfx9") else _RDNA
+        return _searched(amd_family(target.arch))
     return _SM90 if target.arch == "sm90" else _NVIDIA

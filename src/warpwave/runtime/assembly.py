@@ -49,7 +49,7 @@ def amd_loops(text: str) -> list[list[str]]:
 def sass_loops(text: str) -> list[list[str]]:
     """The opcodes from each label to the nearest later branch back to it that spans a matrix instruction, if any does.
 
-    A wait on a barrier retries from code placed after the kernel's exit, which is no loop.
+    A wait on a barrier retries in code placed at the kernel's end, and the branch back from there closes no loop.
     """
     codes: list[str] = []
     labels: dict[str, int] = {}
@@ -60,6 +60,7 @@ def sass_loops(text: str) -> list[list[str]]:
         elif opcode := _SASS_OPCODE.match(line):
             codes.append(opcode[1])
             back = re.search(r"BRA.*`\((\.L_x_\d+)\)", line)
-            if back and back[1] in labels and "@" in line and not any(map(is_matrix, loops.get(back[1], ()))):
+            retried = codes[-2:-1] == ["BRA"] and any(code.startswith("SYNCS") for code in codes[-4:])
+            if back and back[1] in labels and not retried and not any(map(is_matrix, loops.get(back[1], ()))):
                 loops[back[1]] = codes[labels[back[1]] :]
     return list(loops.values())

@@ -6,7 +6,7 @@ import functools
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -55,21 +55,26 @@ class Report:
 class Compiler:
     """A queue that compiles its launches and runs nothing. To Triton it is the driver."""
 
-    def __init__(self, arch: str) -> None:
+    def __init__(self, arch: str, only: Collection[str] | None = None) -> None:
         if not re.fullmatch(r"sm\d{2,3}|gfx[0-9a-f]{3,4}", arch):
             raise ValueError(f"target {arch!r} is not an architecture such as sm90 or gfx1100")
         vendor = "amd" if arch.startswith("gfx") else "nvidia"
         self.target = Target(vendor, arch, arch, units=128, triton=versions.installed())
         self.kernels: list[Any] = []
+        self._only = only
 
     def stream(self) -> int:
         return 0
 
     def bind(self, launch: Launch) -> Callable[..., None]:
+        if self._only is not None and launch.kernel.__name__ not in self._only:
+            return lambda stream, *buffers: None
         return lambda stream, *buffers: self.kernels.append(launch.compile(buffers, self.target))
 
     def reports(self) -> list[Report]:
-        return [(_amd_report if self.target.vendor == "amd" else _nvidia_report)(kernel) for kernel in self.kernels]
+        """One for each distinct kernel."""
+        distinct = {id(kernel): kernel for kernel in self.kernels}.values()
+        return [(_amd_report if self.target.vendor == "amd" else _nvidia_report)(kernel) for kernel in distinct]
 
     def get_current_device(self) -> str:
         return self.target.arch  # Each kernel keeps one cache for each "device".
@@ -80,16 +85,19 @@ class Compiler:
     def get_current_target(self) -> GPUTarget:
         arch = self.target.arch
         if self.target.vendor == "amd":
-            return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+            return GPUTarget("hip", arch, self.target.wave_size)
         return GPUTarget("cuda", int(arch[2:]), 32)
 
 
 @contextlib.contextmanager
-def compiling_for(arch: str) -> Iterator[Compiler]:
-    """Inside, ops on CPU tensors compile the kernels they would launch on `arch` and leave their results unwritten."""
+def compiling_for(arch: str, only: Collection[str] | None = None) -> Iterator[Compiler]:
+    """Inside, ops on CPU tensors compile the kernels they would launch on `arch` and leave their results unwritten.
+
+    With `only`, kernels of other names are passed over.
+    """
     if versions.interpreting():
         raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1")
-    compiler, active = Compiler(arch), driver._active
+    compiler, active = Compiler(arch, only), driver._active
     driver.set_active(compiler)
     try:
         with queues.standing_in(torch.device("cpu"), compiler):

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from warpwave.attn.operands import Order, Sizes
+from warpwave.attn.portable.loops import lean, stages
 from warpwave.attn.tiles import dropout, lists, memory, products, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
@@ -57,7 +58,7 @@ def portable_dq(
         if EDGE:
             kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
         upcoming = lists.nth(blocks, 0, tile, head, varied, EDGE, SPEC)
-        for n in range(ranges.count(blocks, EDGE)):
+        for n in tl.range(ranges.count(blocks, EDGE), num_stages=stages(SPEC, EDGE), disable_licm=lean(SPEC, EDGE)):
             at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
             upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
             site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])
@@ -124,7 +125,7 @@ def portable_dkdv(
     dv = tl.zeros([SPEC.block_kv, SPEC.v_width], tl.float32)
 
     for EDGE in tl.static_range(2):
-        for member in range(order.share):
+        for member in tl.range(order.share, disable_licm=lean(SPEC, True)):
             q_head = head * order.share + member
             q_rows = memory.query_rows(queries, strides[0], tile, q_head, SPEC)
             dout_rows = memory.query_rows(douts, strides[3], tile, q_head, SPEC)
@@ -133,7 +134,7 @@ def portable_dkdv(
             if SPEC.dropout:
                 streams = dropout.streams_of(tile, q_head, varied)
             upcoming = lists.nth(blocks, 0, tile, q_head, varied, EDGE, SPEC)
-            for n in range(ranges.count(blocks, EDGE)):
+            for n in tl.range(ranges.count(blocks, EDGE), num_stages=stages(SPEC, EDGE), disable_licm=lean(SPEC, EDGE)):
                 at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_q
                 upcoming = lists.nth(blocks, n + 1, tile, q_head, varied, EDGE, SPEC)
                 site = variation.site_of(tile, q_head, (at + tl.arange(0, SPEC.block_q))[None, :], kv_idx)

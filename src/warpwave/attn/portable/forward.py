@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from warpwave.attn.operands import Order, Sizes
+from warpwave.attn.portable.loops import lean, stages
 from warpwave.attn.tiles import dropout, lists, memory, products, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.softmax import Softmax
@@ -49,7 +50,7 @@ def portable_forward(
         if EDGE:
             kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
         upcoming = lists.nth(blocks, 0, tile, head, varied, EDGE, SPEC)
-        for n in range(ranges.count(blocks, EDGE)):
+        for n in tl.range(ranges.count(blocks, EDGE), num_stages=stages(SPEC, EDGE), disable_licm=lean(SPEC, EDGE)):
             at = (ranges.nth(blocks, n, EDGE) if SPEC.mask is None else upcoming) * SPEC.block_kv
             upcoming = lists.nth(blocks, n + 1, tile, head, varied, EDGE, SPEC)
             site = variation.site_of(tile, head, q_idx[:, None], at + tl.arange(0, SPEC.block_kv)[None, :])

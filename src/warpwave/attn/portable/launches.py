@@ -60,10 +60,9 @@ def _fitted(spec: Spec, tiles: Tiles, target: Target) -> Spec:
     spec = dataclasses.replace(spec, chunk=chunk, twice=tiles.twice or chunk > 0)
     if target.vendor != "amd" or target.interpreted:
         return spec
-    cdna = target.arch.startswith("gfx9")
     return dataclasses.replace(
         spec,
-        threads=tiles.warps * (64 if cdna else 32),
-        pinned=not cdna and tiles.stages == 1,  # The pipeliner cannot move a side effect.
+        threads=tiles.warps * target.wave_size,
+        pinned=not target.arch.startswith("gfx9") and tiles.stages == 1,  # The pipeliner cannot move a side effect.
         rounds=not target.arch.startswith("gfx95"),
     )

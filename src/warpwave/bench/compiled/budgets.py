@@ -1,0 +1,69 @@
+"""What compiled kernels are held to."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from warpwave.attn.tuning import amd_family
+from warpwave.bench.compiled.calls import Call
+from warpwave.bench.compiled.passes import Pass
+from warpwave.runtime.target import Target
+
+SEARCHED_TRITON = (3, 6)
+"""Registers are allocated anew by each release, so spills, repeats and the cliff are held on this one alone."""
+
+SPILLS = {
+    "gfx1030": {64: 64, 128: 128, 256: 256},
+    "gfx1100": {64: 64, 128: 128, 256: 192},
+    "gfx1151": {64: 64, 128: 128, 256: 192},
+    "gfx1201": {64: 0, 128: 0, 256: 128},
+    "gfx90a": {64: 0, 128: 0, 256: 128},
+    "gfx942": {64: 0, 128: 0, 256: 128},
+    "gfx950": {64: 0, 128: 0, 256: 128},
+}
+"""Bytes of scratch memory a thread may use in a plain causal call, by head dim."""
+
+CLIFF = 1.1
+"""A pass's cost at head dim 128 is at most this many times that at 64."""
+
+
+def broken(target: Target, call: Call, passes: Sequence[Pass]) -> Iterator[str]:
+    """A sentence for each budget that the kernels of `call` break."""
+    wanted = _matrix_instructions(target) if call.dtype != "float32" else None
+    spills = spill_budget(target, call)
+    for each in passes:
+        for x in each.reports:
+            if x.shared_bytes > target.shared_bytes:
+                yield f"{x.name} needs {x.shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
+            if each.tiles and wanted and not any(re.match(wanted, code) for code in x.loop):
+                yield f"{x.name} has no matrix instruction in its loop"
+            if narrow := sorted(code for code in x.atomics if re.search("f16|bf16|cmpswap_b16", code, re.IGNORECASE)):
+                yield f"{x.name} has 16-bit atomics: {', '.join(narrow)}"
+            if x.atomics and x.name.startswith("portable") and not {"bias", "score-mod"} & set(call.options):
+                yield f"{x.name} has atomics: {', '.join(sorted(x.atomics))}"
+        if spills is not None and each.spilled_bytes > spills:
+            yield f"{each.name} spills {each.spilled_bytes} bytes a thread, and may spill {spills}"
+        if spills is not None and each.repeats > 1:
+            yield f"the waves of {each.name} do its matrix work {each.repeats:.2f} times over"
+
+
+def cliffs(target: Target, by_call: Mapping[Call, Sequence[Pass]]) -> Iterator[str]:
+    """A sentence for each pass that costs too much more at head dim 128 than in the same call at 64."""
+    for call, passes in by_call.items():
+        smaller = by_call.get(Call(64, call.dtype, call.options, call.large, call.backend), ())
+        costs = {x.name: x.cost for x in smaller} if call.dim == 128 and spill_budget(target, call) is not None else {}
+        for each in passes:
+            if each.cost and (base := costs.get(each.name)) and each.cost > CLIFF * base:
+                yield f"{each.name} costs {each.cost / base:.2f} times as much at head dim 128 as at 64 ({call})"
+
+
+def spill_budget(target: Target, call: Call) -> int | None:
+    plain = call.dtype != "float32" and set(call.options) - {"packed", "deterministic"} == {"causal"}
+    if not plain or target.triton != SEARCHED_TRITON:
+        return None
+    return SPILLS.get(target.arch, {}).get(call.dim)
+
+
+def _matrix_instructions(target: Target) -> str | None:
+    if target.vendor == "nvidia":
+        return r"HG?MMA|UTC\w*MMA"
+    return "v_mfma" if target.arch.startswith("gfx9") else None if amd_family(target.arch) == "gfx1030" else "v_wmma"

@@ -1,0 +1,77 @@
+"""Compiling a call, and counting what each of its passes costs."""
+
+import dataclasses
+from collections.abc import Collection
+
+import torch
+from triton import knobs
+
+import warpwave as ww
+from warpwave.attn.operands import tile_width
+from warpwave.attn.tuning import Tiles
+from warpwave.bench.compiled.calls import Call
+from warpwave.runtime import assembly, offline
+from warpwave.runtime.offline import Report
+from warpwave.runtime.target import Target
+
+_PRODUCTS = {"portable_forward": 2, "portable_dq": 3, "portable_dkdv": 4}  # that each needs, at every step
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """The launches of one kernel: two if dk and dv are made apart. A helper kernel has no tiles."""
+
+    name: str
+    tiles: Tiles | None
+    dim: int
+    reports: list[Report]
+
+    @property
+    def spilled_bytes(self) -> int:
+        return max(x.spilled_bytes for x in self.reports)
+
+    @property
+    def cost(self) -> float | None:
+        """Instructions that the waves issue in the loop, spill traffic included, for a million useful FLOPs."""
+        if self.name not in _PRODUCTS:
+            return None
+        return 1e6 * sum(len(x.loop) * x.warps for x in self.reports) / self._flops(_PRODUCTS[self.name], self.dim)
+
+    @property
+    def repeats(self) -> float:
+        """How many times over the waves do the loop's matrix work, on AMD. 1 if they share it out."""
+        if self.name not in _PRODUCTS:
+            return 0
+        needed = self._flops(_PRODUCTS[self.name] + len(self.reports) - 1, tile_width(self.dim))
+        return sum(assembly.matrix_flops(x.loop) * x.warps for x in self.reports) / needed
+
+    def _flops(self, products: int, width: int) -> int:
+        assert self.tiles is not None
+        return 2 * products * self.tiles.block_q * self.tiles.block_kv * width
+
+
+def served(arch: str) -> Target:
+    """The target named, if kernels are compiled for it."""
+    target = offline.Compiler(arch).target
+    if reason := target.without_triton():
+        raise NotImplementedError(f"{arch} runs on the reference backend, which compiles nothing: {reason}")
+    return target
+
+
+def compile_call(arch: str, call: Call, only: Collection[str] | None = None) -> list[Pass]:
+    """Every kernel that `call` launches on `arch`, or `only` those named, in the order of launch."""
+    with offline.compiling_for(arch, only) as compiler, knobs.amd.scope():
+        if call.large:
+            knobs.amd.use_buffer_ops = False
+        qkv, options = call.arguments()
+        tiles = ww.explain(*qkv, **options).tiles
+        out = ww.attention(*qkv, **options)
+        out.backward(torch.empty_like(out))
+    by_name: dict[str, list[Report]] = {}
+    for report in compiler.reports():
+        by_name.setdefault(report.name, []).append(report)
+    passes = []
+    for name, reports in by_name.items():
+        backend, _, stage = name.partition("_")
+        passes.append(Pass(name, tiles.get(stage) if backend in ("portable", "hopper") else None, call.dim, reports))
+    return passes

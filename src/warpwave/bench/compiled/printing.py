@@ -1,0 +1,38 @@
+"""The table that `warpwave compile` prints."""
+
+from collections.abc import Iterator, Sequence
+
+from warpwave.bench.compiled import budgets
+from warpwave.bench.compiled.calls import Call
+from warpwave.bench.compiled.passes import Pass
+from warpwave.runtime import versions
+from warpwave.runtime.offline import Report
+from warpwave.runtime.target import Target
+
+
+def launches(passes: Sequence[Pass]) -> Iterator[tuple[str, Report]]:
+    """Each launch, under a name of its own."""
+    for each in passes:
+        for number, report in enumerate(each.reports, 1):
+            yield (f"{each.name}.{number}" if len(each.reports) > 1 else each.name), report
+
+
+def render(target: Target, call: Call, passes: Sequence[Pass]) -> str:
+    assert target.triton is not None
+    shared, spills = "LDS" if target.vendor == "amd" else "shared", budgets.spill_budget(target, call)
+    limits = f"{shared} {target.shared_bytes // 1024} KiB" + ("" if spills is None else f", spills {spills} B")
+    rows = [("kernel", "matrix instruction", "registers", "spills", shared, "loop")]
+    for name, x in launches(passes):
+        sizes = (f"{x.spilled_bytes} B", f"{x.shared_bytes / 1024:.1f} KiB")
+        rows.append((name, x.matrix or "none", str(x.registers), *sizes, str(len(x.loop) or "-")))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"{target.arch}, Triton {versions.dotted(target.triton)}: {call}. Budget: {limits}."]
+    for row in rows:
+        cells = (cell.rjust(n) if i > 1 else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths, strict=True)))
+        lines.append("  " + "  ".join(cells))
+    for each in passes:
+        if each.tiles:
+            cost = f"; {each.cost:.0f} instructions a MFLOP" if each.cost else ""
+            stages = each.reports[0].stages if each.name.startswith("portable") else each.tiles.stages
+            lines.append(f"  {each.name}: {each.tiles._replace(stages=stages)} ({each.tiles.source}){cost}")
+    return "\n".join(lines)
