@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import warpwave
 
-COMMANDS = ("finetune", "bench", "doctor")
+COMMANDS = ("finetune", "bench", "tune", "doctor", "compile")
 
 # The extra of this package that brings each optional module.
 _EXTRAS = {
