@@ -10,7 +10,7 @@ class OutOfBounds(Fault):
 
 
 class Race(Fault):
-    """Two waves met at a byte of the LDS, one of them writing, with no barrier between."""
+    """Two waves met at a byte of the LDS, one of them writing, with no barrier between; or lanes missed one."""
 
 
 class Unknown(Fault):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.emulator import assembly, isa
-from tests.emulator.faults import Fault
+from tests.emulator.faults import Fault, Race
 
 _CONTROL = re.compile(r"(s_endpgm|s_barrier|s_barrier_wait|s_branch|s_cbranch_(scc[01]|vccn?z|execn?z))(?: +(\S+))?")
 _CONDITIONS = {
@@ -23,6 +23,12 @@ _CONDITIONS = {
     "execnz": lambda w: w.on.any(1),
 }
 _ENDED = 2**30
+
+
+def _whole_waves(w):
+    """Triton means every thread to reach each barrier. A lane that is off has been parted from the rest by LLVM."""
+    if (w.active & ~w.on).any():
+        raise Race("a wave reaches the barrier without some of its lanes")
 
 
 class _Block(NamedTuple):
@@ -51,7 +57,9 @@ class Program:
                 name, condition, label = control.groups()
                 if "branch" in name:
                     return _Block(steps, after, False, self.listing.labels[label], _CONDITIONS[condition])
-                return _Block(steps, _ENDED) if name == "s_endpgm" else _Block(steps, after, barrier=True)
+                if name == "s_endpgm":
+                    return _Block(steps, _ENDED)
+                return _Block([*steps, (line, _whole_waves)], after, barrier=True)
             try:
                 if step := isa.decode(line, self.chip):
                     steps.append((line, step))
@@ -61,7 +69,7 @@ class Program:
                 return _Block(steps, after)
         raise Fault(f"{self.name} runs past its last instruction")
 
-    def run(self, w, most_blocks=10**6):
+    def run(self, w, most_blocks=300_000):
         """Until every wave has ended."""
         at, waiting = np.zeros(w.count, int), np.zeros(w.count, bool)
         with np.errstate(all="ignore"):

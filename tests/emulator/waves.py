@@ -25,6 +25,7 @@ class Waves:
         self.s = np.full((self.count, SCALAR_REGISTERS), UNWRITTEN, np.uint32)
         self.s_bytes = self.s.view(np.uint8)
         self.scc = np.zeros((self.count, 1), bool)
+        self.saturating = np.zeros((self.count, 1), bool)
         self.memory = memory
         self.lds = Lds(groups, waves_per_group, lds_bytes)
         self.scratch = Scratch(self.shape, scratch_bytes)

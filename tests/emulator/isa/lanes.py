@@ -20,6 +20,10 @@ _DPP = {
     "row_ror": lambda lane, n: lane & ~15 | lane - n & 15,
     "row_shr": lambda lane, n: np.where(lane & 15 >= n, lane - n, -1),
     "row_shl": lambda lane, n: np.where((lane & 15) + n < 16, lane + n, -1),
+    "wave_shr": lambda lane, n: lane - 1,
+    "wave_shl": lambda lane, n: np.where(lane < 63, lane + 1, -1),
+    "wave_ror": lambda lane, n: lane - 1 & 63,
+    "wave_rol": lambda lane, n: lane + 1 & 63,
     "row_bcast": lambda lane, n: (lane & ~15) - 1 if n == 15 else np.where(lane > 31, 31, -1),
 }
 
@@ -73,6 +77,20 @@ def permute_rows(i, across):
 def pull(i):
     address, offset = reader(i.operands[1]), i.take("offset", 0)
     return _shuffle(i, i.operands[2], lambda w: (address(w) + offset) // 4 % len(w.lane))
+
+
+@decodes(r"ds_permute_b32")
+def push(i):
+    """A lane that none writes to gets 0, and of several writers the last wins."""
+    target, address, data = i.operands[0], *map(reader, i.operands[1:])
+    offset = i.take("offset", 0)
+
+    def step(w):
+        received, lanes = np.zeros(w.shape, np.uint32), (address(w) + offset) // 4 % len(w.lane)
+        received[w.on.nonzero()[0], lanes[w.on]] = data(w)[w.on]
+        w.set_words(target, received)
+
+    return step
 
 
 @decodes(r"ds_swizzle_b32")
