@@ -19,13 +19,15 @@ from warpwave.attn import tuning
 from warpwave.attn.overrides import pinned
 from warpwave.attn.tuning import Tiles
 from warpwave.bench.compiled import budgets
-from warpwave.bench.compiled.calls import Call, plain_calls
+from warpwave.bench.compiled.calls import Call
 from warpwave.bench.compiled.passes import compile_call, served
 from warpwave.runtime import versions
 from warpwave.runtime.files import write_atomically
 
 TABLES = Path(tuning.__file__).with_name("tables")
 DIMS, PASSES = (64, 128, 256, 512), ("forward", "dq", "dkdv")
+FORMS = [(dtype, options) for dtype in ("bfloat16", "float16") for options in (("causal", "packed"), ("causal",))]
+"""Tiles are ranked on the first, and must keep their budgets in all."""
 
 # Queries, keys and warps that AOTriton and aiter chose on hardware, for head dim 128.
 _RDNA3 = {"forward": [(64, 32, 4), (128, 64, 8)], "dq": [(32, 16, 4)], "dkdv": [(64, 16, 4), (32, 32, 4)]}
@@ -134,7 +136,7 @@ def neighbours(entry: Entry, x: Tiles) -> Iterator[Tiles]:
 
 
 def search(entry: Entry, shipped: Tiles, steps: int, worker: Worker) -> tuple[Tiles, Found]:
-    calls = list(plain_calls(entry.dim))[: 1 if entry.dim == 512 else None]
+    calls = [Call(entry.dim, *form) for form in FORMS[: 1 if entry.dim == 512 else None]]
     budget = budgets.SPILLS[entry.arch].get(entry.dim, 512)
     pipelined = entry.cdna and entry.name == "forward"
     others = [Tiles(*shape, 1 + pipelined, 2 * entry.cdna) for shape in OTHERS[entry.arch][entry.name]]
@@ -158,7 +160,10 @@ def search(entry: Entry, shipped: Tiles, steps: int, worker: Worker) -> tuple[Ti
 
     def attempt(x: Tiles) -> None:
         seen.setdefault(x, [])
-        seen[x].append(worker.measure(entry, x, calls[len(seen[x])]))
+        call = calls[len(seen[x])]
+        seen[x].append(found := worker.measure(entry, x, call))
+        verdict = f"cost {found.cost:.0f}, spills {found.spilled_bytes}" if found else "refused"
+        print(f"  {x}; {call}: {verdict}", file=sys.stderr)
 
     def winner() -> Tiles | None:
         while fitting := [x for x in seen if fits(x)]:

@@ -6,11 +6,14 @@ import subprocess
 import sys
 
 
-def run_job(script, arch, calls):
+def run_python(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, script, arch, json.dumps(calls)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+
+
+def run_job(script, arch, calls):
+    done = run_python(script, arch, json.dumps(calls))
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -22,5 +25,4 @@ def serve_job(call, describe):
     with offline.compiling_for(sys.argv[1]) as compiler:
         for arguments in json.loads(sys.argv[2]):
             call(**arguments)
-    compiler.kernels = list({id(kernel): kernel for kernel in compiler.kernels}.values())
     print(json.dumps([describe(report, compiler.target) for report in compiler.reports()]))

@@ -13,14 +13,17 @@ SEARCHED_TRITON = (3, 6)
 
 SPILLS = {
     "gfx1030": {64: 64, 128: 128, 256: 256},
-    "gfx1100": {64: 64, 128: 128, 256: 192},
-    "gfx1151": {64: 64, 128: 128, 256: 192},
+    "gfx1100": {64: 64, 128: 160, 256: 256},
+    "gfx1151": {64: 64, 128: 160, 256: 256},
     "gfx1201": {64: 0, 128: 0, 256: 128},
     "gfx90a": {64: 0, 128: 0, 256: 128},
     "gfx942": {64: 0, 128: 0, 256: 128},
     "gfx950": {64: 0, 128: 0, 256: 128},
 }
 """Bytes of scratch memory a thread may use in a plain causal call, by head dim."""
+
+LARGE = 256
+"""Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
 
 CLIFF = 1.1
 """A pass's cost at head dim 128 is at most this many times that at 64."""
@@ -58,9 +61,10 @@ def cliffs(target: Target, by_call: Mapping[Call, Sequence[Pass]]) -> Iterator[s
 
 def spill_budget(target: Target, call: Call) -> int | None:
     plain = call.dtype != "float32" and set(call.options) - {"packed", "deterministic"} == {"causal"}
-    if not plain or target.triton != SEARCHED_TRITON:
+    if not plain or target.vendor != "amd" or target.triton != SEARCHED_TRITON:
         return None
-    return SPILLS.get(target.arch, {}).get(call.dim)
+    budget = SPILLS[amd_family(target.arch)].get(call.dim)
+    return budget if budget is None or not call.large else budget + LARGE
 
 
 def _matrix_instructions(target: Target) -> str | None:

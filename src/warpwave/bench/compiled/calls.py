@@ -1,8 +1,6 @@
 """Calls to compile, described in plain values. This file imports torch only to make one."""
 
 import dataclasses
-from collections.abc import Iterator
-from itertools import product
 from typing import Any
 
 OPTIONS = (
@@ -66,9 +64,3 @@ class Call:
         if {"spans", "mask-mod"} <= chosen:
             raise ValueError("spans and mask-mod are both masks, and a call has one")
         return qkv, {"backend": self.backend, **{k: v for name in self.options for k, v in every[name].items()}}
-
-
-def plain_calls(dim: int) -> Iterator[Call]:
-    """The calls whose spills have a budget. The first is the one that tiles are ranked on."""
-    for large, dtype, options in product((False, True), ("bfloat16", "float16"), (("causal", "packed"), ("causal",))):
-        yield Call(dim, dtype, options, large, "portable")

@@ -1,0 +1,50 @@
+"""The judging of compiled kernels, on made-up reports."""
+
+import pytest
+
+pytest.importorskip("triton")
+
+from warpwave.attn.tuning import Tiles
+from warpwave.bench.compiled import budgets
+from warpwave.bench.compiled.calls import Call
+from warpwave.bench.compiled.passes import Pass
+from warpwave.runtime.offline import Report
+from warpwave.runtime.target import Target
+
+TARGET = Target("amd", "gfx1201", "gfx1201", triton=(3, 6))
+WMMA = "v_wmma_f32_16x16x16_f16"
+
+
+def forward(dim, *, others=0, product=WMMA, spilled=0, after=""):
+    """16 queries by 16 keys on one wave, beside a longer loop that masks."""
+    loop = [product] * (2 * dim // 16) + ["v_exp_f32"] * others
+    text = "".join(f"\t{code} v0\n" for code in [*loop, after] if code)
+    report = Report("portable_forward", 100, spilled, 0, 1, 1, text, [[*loop, "v_cndmask_b32"], ["s_add_i32"], loop])
+    return [Pass(report.name, Tiles(16, 16, 1, 1), dim, [report])]
+
+
+def test_cost_counts_the_unmasked_loop_for_each_useful_flop():
+    (made,) = forward(64, others=92)
+    assert made.cost == pytest.approx(1e6 * 100 / (4 * 16 * 16 * 64))
+    assert made.repeats == 1
+    assert not list(budgets.broken(TARGET, Call(64), [made]))
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "complaint"),
+    [
+        ({"product": "v_fma_f32"}, ("causal",), "no matrix instruction"),
+        ({"spilled": 4}, ("causal", "packed"), "spills 4 bytes"),
+        ({"after": "buffer_atomic_add_f32"}, ("causal", "dropout"), "has atomics"),
+        ({"after": "global_atomic_pk_add_bf16"}, ("bias",), "16-bit atomics"),
+    ],
+)
+def test_each_fault_gets_its_own_complaint(changes, options, complaint):
+    (found,) = budgets.broken(TARGET, Call(64, options=options), forward(64, **changes))
+    assert complaint in found
+
+
+@pytest.mark.parametrize(("others", "cliffs"), [(203, 0), (205, 1)])
+def test_head_dim_128_may_cost_a_tenth_more_than_64(others, cliffs):
+    by_call = {Call(64): forward(64, others=92), Call(128): forward(128, others=others)}
+    assert len(list(budgets.cliffs(TARGET, by_call))) == cliffs
