@@ -37,7 +37,8 @@ def integers(xs, ys, out, N: tl.constexpr, SCALAR: tl.constexpr):
     at = tl.program_id(0) if SCALAR else tl.arange(0, N)
     x, y = tl.load(xs + at), tl.load(ys + at)
     rows = (x + y, x - y, x * y, x // y, x % y, x >> (y & 7), x << (y & 7), ~x & y ^ 5, tl.abs(x), x >> 2 & 15)
-    _store_rows(out, rows + (tl.maximum(x, y), tl.where(x < y, x, 3), tl.minimum(tl.maximum(x, -9), 9)), at, N)
+    rows += (tl.maximum(x, y), tl.where(x < y, x, 3), tl.minimum(tl.maximum(x, -9), 9))
+    _store_rows(out, rows, at, N)
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
@@ -60,7 +61,8 @@ def floats(xs, ys, out, N: tl.constexpr):
     a, b = x.to(tl.float32), y.to(tl.float32)
     rows = (x + y, x * y, tl.maximum(x, -y), tl.where(x < y, tl.abs(x), y), a / b, tl.exp(a), tl.log(tl.abs(a)))
     rows += (tl.sqrt(tl.abs(a)), tl.floor(a), tl.sin(a), tl.erf(a), (a * 9).to(tl.int32), (a * 9).to(tl.int64))
-    _store_rows(out, rows + (a.to(tl.float16), a.to(tl.bfloat16), (a * 9).to(tl.int8).to(tl.float16)), at, N)
+    rows += (a.to(tl.float16), a.to(tl.bfloat16), (a * 9).to(tl.int8).to(tl.float16))
+    _store_rows(out, rows, at, N)
 
 
 @pytest.mark.parametrize("arch", FAMILIES)
