@@ -103,12 +103,13 @@ def _number(position: tl.tensor, first: tl.tensor, start: tl.tensor, length: tl.
     slot, i = first + tl.arange(0, position.shape[0]), tl.arange(0, start.shape[0])
     here = (length > 0) & (start < first + position.shape[0]) & (start + length > first)
     # Few sequences meet one block, so they are taken one at a time.
-    taken = tl.max(tl.where(here, i, -1))
-    while taken >= 0:
+    # No `while`: on AMD, LLVM merges a reduction before the loop with one at its end, and a thread misses a barrier.
+    taken = start.shape[0]
+    for _ in range(tl.sum(here.to(tl.int32))):
+        taken = tl.max(tl.where(here & (i < taken), i, -1))
         within = slot - _pick(start, i == taken)
         inside = (within >= 0) & (within < _pick(length, i == taken))
         position = tl.where(inside, _pick(base, i == taken) + within, position)
-        taken = tl.max(tl.where(here & (i < taken), i, -1))
     return position
 
 
