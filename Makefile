@@ -5,7 +5,9 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow lint
+ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
+
+.PHONY: demo test test-slow test-amd test-newest-triton lint
 
 demo: $(VENV)/ready-models
 	$(RUN) warpwave finetune $(ARGS)
@@ -15,6 +17,15 @@ test: $(VENV)/ready-dev
 
 test-slow: $(VENV)/ready-dev
 	$(PYTEST) -m slow $(ARGS)
+
+# Every budget and every emulated case on all seven targets, of which test-slow runs a sample.
+test-amd: $(VENV)/ready-dev
+	$(PYTEST) -m slow --whole-matrix tests/attn/test_amd.py tests/emulator $(ARGS)
+
+# The newest Triton goes beside the environment's own, which stays.
+test-newest-triton: $(VENV)/ready-dev
+	$(RUN) pip install --quiet --upgrade --no-deps --target $(VENV)/newest-triton triton
+	PYTHONPATH=$(VENV)/newest-triton $(PYTEST) -m '' $(ON_NEWEST) $(ARGS)
 
 lint: $(VENV)/ready-dev
 	$(RUN) ruff check .

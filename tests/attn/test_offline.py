@@ -1,4 +1,7 @@
-"""The kernels that real calls would launch, compiled for GPUs that this machine need not have."""
+"""The kernels that real calls would launch, compiled for GPUs that this machine need not have.
+
+The budgets of the AMD targets are in test_amd.py.
+"""
 
 from pathlib import Path
 
@@ -48,31 +51,21 @@ def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, for
         assert kernel["waits"] < kernel["products"] / 3
 
 
-@pytest.mark.parametrize(
-    ("arch", "product", "dims"),
-    [
-        ("gfx1100", "v_wmma", [64]),
-        ("gfx942", "v_mfma", [64]),
-        *(
-            pytest.param(arch, product, [64, 128, 256], marks=pytest.mark.slow)
-            for arch, product in {"gfx1100": "v_wmma", "gfx942": "v_mfma", "sm86": "HMMA", "sm90": "HGMMA"}.items()
-        ),
-    ],
-    ids=str,
-)
-def test_portable_compiles_with_matrix_instructions_and_no_atomics(arch, product, dims):
-    forms = [("bfloat16", "packed"), ("float16", "everything")][: len(dims)]
-    calls = [{"backend": "portable", "dim": dim, "dtype": dtype, "form": form} for dim in dims for dtype, form in forms]
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "product"), [("sm86", "HMMA"), ("sm90", "HGMMA")])
+def test_portable_compiles_with_matrix_instructions_and_no_atomics(arch, product):
+    forms = [("bfloat16", "packed"), ("float16", "everything")]
+    calls = [{"backend": "portable", "dim": d, "dtype": t, "form": f} for d in (64, 128, 256) for t, f in forms]
     for kernel in named(compile_for(arch, *calls), "portable_forward", "portable_dq", "portable_dkdv"):
         assert kernel["opcodes"] == [product]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gfx1100", "gfx942", "sm86", "sm90"])
+@pytest.mark.parametrize("arch", ["sm86", "sm90"])
 def test_head_dim_512_fits_shared_memory_and_has_matrix_instructions(arch):
     kernels = compile_for(arch, {"backend": "portable", "dim": 512})
     for kernel in named(kernels, "portable_forward", "portable_dq", "portable_dkdv"):
-        assert kernel["opcodes"] in (["v_wmma"], ["v_mfma"], ["HMMA"], ["HGMMA"])
+        assert kernel["opcodes"] in (["HMMA"], ["HGMMA"])
 
 
 @pytest.mark.slow
@@ -82,17 +75,16 @@ def test_a_bias_leaves_the_softmax_in_the_layout_of_the_product():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["gfx1100", "gfx942", "sm86"])
-def test_float32_fits_shared_memory(arch):
+def test_float32_fits_shared_memory():
     dims = (64, 128, 256, 512)
-    kernels = compile_for(arch, *({"backend": "portable", "dim": dim, "dtype": "float32"} for dim in dims))
+    kernels = compile_for("sm86", *({"backend": "portable", "dim": dim, "dtype": "float32"} for dim in dims))
     assert len(named(kernels, "portable_forward")) == len(dims)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "backend"),
-    [*((arch, "portable") for arch in ("gfx1030", "gfx1100", "gfx942", "sm86")), ("sm90", "hopper")],
+    [("gfx1030", "portable"), ("sm86", "portable"), ("sm90", "hopper")],
 )
 def test_every_variant_at_once_fits_shared_memory_and_only_dq_has_atomics(arch, backend):
     kernels = compile_for(arch, {"backend": backend, "dim": 64, "form": "every variant"})
@@ -108,11 +100,6 @@ def test_fresh_functions_with_new_numbers_and_lengths_compile_nothing():
     shapes = [{"batch": length % 5 + 1, "length": length} for length in (1, 2, 16, 17, 64, 200, 4096)]
     calls = [{"backend": "portable", "dim": 32, "form": "fresh functions", **shape} for shape in shapes]
     assert len(compile_for("gfx1100", *calls)) == len(compile_for("gfx1100", calls[-1]))
-
-
-@pytest.mark.slow
-def test_bfloat16_does_not_abort_the_compiler_on_rdna2():
-    assert named(compile_for("gfx1030", {"backend": "portable", "dim": 64}), "portable_dkdv")
 
 
 @pytest.mark.slow

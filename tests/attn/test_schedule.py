@@ -10,7 +10,7 @@ from tests.attn.oracle import random_qkv
 from warpwave.attn import execute, operands, tuning
 from warpwave.attn.operands import Divisor, Strides
 from warpwave.attn.problem import NO_INDICES, Indices, Options
-from warpwave.runtime import queues
+from warpwave.runtime import queues, versions
 from warpwave.runtime.launch import Launch
 from warpwave.runtime.target import Target
 
@@ -30,7 +30,7 @@ def record_tiles(seen, sizes, order, OF_KEYS: tl.constexpr):
         work = schedule.next_work(work, None, order)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel above is written for the interpreter")
+@pytest.mark.skipif(not versions.interpreting(), reason="the kernel above is written for the interpreter")
 @pytest.mark.parametrize("splits", [0, 1, 2])
 @pytest.mark.parametrize(("batch", "length", "right"), [(2, 640, None), (2, 768, 0), (2, 385, 0), (1, 385, 0)])
 def test_persistent_programs_take_every_tile_once_in_pairs_of_equal_work(batch, length, right, splits):
