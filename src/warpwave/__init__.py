@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from warpwave import masks
     from warpwave.attn.api import attention, explain
+    from warpwave.attn.cache.api import cached_attention
     from warpwave.attn.inputs import KeySpans, Sequences
     from warpwave.attn.mods.block_mask import block_mask
     from warpwave.attn.rotary import Rotary
 
 __version__ = "0.1.0"
-__all__ = ["KeySpans", "Rotary", "Sequences", "attention", "block_mask", "explain", "masks"]
+__all__ = ["KeySpans", "Rotary", "Sequences", "attention", "block_mask", "cached_attention", "explain", "masks"]
 
 _HOMES = {
     "KeySpans": "attn.inputs",
     "Sequences": "attn.inputs",
     "attention": "attn.api",
     "explain": "attn.api",
+    "cached_attention": "attn.cache.api",
     "Rotary": "attn.rotary",
     "block_mask": "attn.mods.block_mask",
 }

@@ -69,7 +69,7 @@ def attention(
         slopes and what `score_mod` captures. Padding, and a query that sees no key, give output 0, LSE -inf (for the
         latter its sink, if any) and zero gradients.
     """
-    q, k, v, options = _normalise(q, k, v, layout, causal, align, window, scale, deterministic, backend)
+    q, k, v, options = normalise(q, k, v, layout, causal, align, window, scale, deterministic, backend)
     plain = alibi is softcap is sinks is bias is score_mod is None and dropout == 0
     if plain and seqs is kv_seqs is mask is rotary is None:
         return attend(q, k, v, NO_INDICES, (), options, (None, None), return_lse)
@@ -94,7 +94,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     bound.apply_defaults()
     given = bound.arguments
     plain = (given[name] for name in ("layout", "causal", "align", "window", "scale", "deterministic", "backend"))
-    q, k, v, normal = _normalise(q, k, v, *plain)
+    q, k, v, normal = normalise(q, k, v, *plain)
     dropout, alibi, softcap, sinks, bias, mask, score_mod = (
         given[name] for name in ("dropout", "alibi", "softcap", "sinks", "bias", "mask", "score_mod")
     )
@@ -109,7 +109,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
 _SIGNATURE = inspect.signature(attention)
 
 
-def _normalise(
+def normalise(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -131,19 +131,30 @@ def _normalise(
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     left, right = (None, None) if window is None else _window(window)
     if scale is not None:
-        if isinstance(scale, (Tensor, str)):
-            raise TypeError(f"scale must be a number, not {type(scale).__name__}; to learn one, multiply q by it")
-        scale = float(scale)
-        if not -math.inf < scale < math.inf:
-            raise ValueError(f"scale is {scale}; it must be finite")
-        # The kernels scale a row's maximum, and masked scores of -inf, so their scale is positive in float32.
-        if abs(scale) < 1e-30:
-            q, scale = q * scale, 1.0
-        elif scale < 0:
-            q, scale = -q, -scale
+        q, scale = positive_scale(q, scale)
     right = 0 if causal else right
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
-    return q, k, v, Options(layout, left, right, align == "bottom_right", scale, deterministic, backend)
+    inference = not ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
+    return (
+        q,
+        k,
+        v,
+        Options(layout, left, right, align == "bottom_right", scale, deterministic, backend, 0, 0, inference),
+    )
+
+
+def positive_scale(q: Tensor, scale: Any) -> tuple[Tensor, float]:
+    if isinstance(scale, (Tensor, str)):
+        raise TypeError(f"scale must be a number, not {type(scale).__name__}; to learn one, multiply q by it")
+    scale = float(scale)
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale is {scale}; it must be finite")
+    # The kernels scale a row's maximum, and masked scores of -inf, so their scale is positive in float32.
+    if abs(scale) < 1e-30:
+        q, scale = q * scale, 1.0
+    elif scale < 0:
+        q, scale = -q, -scale
+    return q, scale
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpwave.attn.overrides import overrides
-from warpwave.attn.plan import Plan, make_plan
+from warpwave.attn.plan import Decode, Plan, make_plan
 from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem, validate
 from warpwave.attn.reference import Reference
 from warpwave.attn.variant import Array
@@ -66,13 +66,13 @@ def describe(
     return validate(array(q), array(k), array(v), arrays, options, tuple(map(array, extras)))
 
 
-def plan_for(problem: Problem, device: torch.device) -> Plan:
+def plan_for(problem: Problem, device: torch.device, decode: Decode | None = None) -> Plan:
     target = queues.queue_of(device).target
-    return make_plan(problem, target, backends.best_allowed(), overrides(problem, target))
+    return make_plan(problem, target, backends.best_allowed(), overrides(problem, target), decode)
 
 
 def array(x: Tensor) -> Array:
-    return _array(_signature(x))
+    return array_of(_signature(x))
 
 
 def _refuse_unordered_sums(problem: Problem) -> None:
@@ -91,7 +91,7 @@ def _signature(x: Tensor) -> _Signature:
     return x.shape, x.stride(), x.dtype, x.device
 
 
-def _array(signature: _Signature) -> Array:
+def array_of(signature: _Signature) -> Array:
     shape, strides, dtype, device = signature
     return Array(tuple(shape), strides, str(dtype).removeprefix("torch."), str(device))
 
@@ -101,14 +101,18 @@ def _prepare(
     options: Options, indices: tuple[Any, ...] | None, extras: tuple[_Signature, ...], setting: object, *qkv: Any
 ) -> Call:
     q, k, v = qkv[:4], qkv[4:8], qkv[8:]
-    arrays = Indices(*(None if x is None else _array(x) for x in indices or ()))
-    problem = validate(_array(q), _array(k), _array(v), arrays, options, tuple(map(_array, extras)))
+    arrays = Indices(*(None if x is None else array_of(x) for x in indices or ()))
+    problem = validate(array_of(q), array_of(k), array_of(v), arrays, options, tuple(map(array_of, extras)))
     device, best = q[3], backends.best_allowed()
     plan = plan_for(problem, device)
     if plan.backend == "reference" and "reference" not in (options.backend, best):
         backends.warn_of_reference(plan.target, plan.declined["portable"])
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
         return Call(problem, Reference(problem))
-    from warpwave.attn.fused import Fused  # Needs Triton.
+    from warpwave.attn.decoding import Decoder, Store  # These need Triton.
+    from warpwave.attn.fused import Fused
+
+    if "decode" in plan.tiles:
+        return Call(problem, Decoder(problem, plan, device, q[1], Store(array_of(k), array_of(v))))
 
     return Call(problem, Fused(problem, plan, device, (q[1], k[1], v[1])))

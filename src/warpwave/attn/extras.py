@@ -26,13 +26,17 @@ def gather(
     score_mod: Any,
     max_lengths: tuple[int | None, int | None] = (None, None),
     draw: bool = True,
+    shift: Tensor | None = None,
 ) -> tuple[Variant, tuple[Tensor, ...]]:
-    """Without `draw`, torch's generator is left alone and the seed means nothing."""
-    dropout = 0.0 if dropout == 0 else _number("dropout", dropout)
+    """Without `draw`, torch's generator is left alone and the seed means nothing.
+
+    `shift` has a number for each sequence, which is added to the q_idx that the user's functions get.
+    """
+    dropout = 0.0 if dropout == 0 else real_number("dropout", dropout)
     if not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout}; it must be at least 0 and under 1")
     if softcap is not None:
-        softcap = _number("softcap", softcap)
+        softcap = real_number("softcap", softcap)
         if not 0 < softcap < 1e30:
             raise ValueError(f"softcap is {softcap}; it must be positive and finite (under 1e30), or None")
     named = []
@@ -46,6 +50,8 @@ def gather(
     mask_shape: tuple[int, ...] = ()
     if isinstance(mask, Tensor):
         named.append(("mask", mask))
+    elif isinstance(mask, BlockMask) and shift is not None:  # Its cells do not line up with these queries.
+        masking = mask._mod
     elif isinstance(mask, BlockMask):
         masking, mask_shape = mask._mod, mask.shape
         named.append(("cells", mask._cells))
@@ -59,6 +65,8 @@ def gather(
     scoring: tuple[Any, ...] = _NO_MOD if score_mod is None else trace_score(score_mod, device)
     named += [("score_mod", x) for x in captured_on(device, scoring[3])]
     named += [("mask_fn", x.detach() if x.requires_grad else x) for x in captured_on(device, masking[3])]
+    if shift is not None and not (masking[0] is scoring[0] is None):
+        named.append(("shift", shift))
     if dropout:
         named.append(("seed", new_seed(device) if draw else torch.empty(2, dtype=torch.int32, device=device)))
 
@@ -73,7 +81,7 @@ def gather(
     return Variant(names, dropout, softcap, *mods, mask_shape, promised, gradients), tensors
 
 
-def _number(name: str, value: Any) -> float:
+def real_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat, numbers.Real)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)

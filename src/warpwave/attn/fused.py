@@ -35,13 +35,18 @@ class _Input:
     def readable(self, x: Tensor) -> Tensor:
         if self.copied:
             return x.clone(memory_format=torch.contiguous_format)
-        return _aligned(x) if x.data_ptr() % 16 else x
+        return aligned(x) if x.data_ptr() % 16 else x
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """A copy with the same strides."""
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+def needs_real_lse(problem: Problem) -> bool:
+    """AMD's compiler looks at the size of the first call's buffers, and would address a null LSE with 32 bits."""
+    return 4 * math.prod(problem.lse_shape) >= 2**31
 
 
 class Fused:
@@ -57,8 +62,7 @@ class Fused:
         self._new_out = self.allocator(problem.out)
         self._new_lse = queues.allocator(device, problem.lse_shape, torch.float32)
         self._null = torch.empty(0, dtype=torch.float32, device=device)
-        # AMD's compiler looks at the size of the first call's buffers, and would address a null LSE with 32 bits.
-        self._always_lse = 4 * math.prod(problem.lse_shape) >= 2**31
+        self._always_lse = needs_real_lse(problem)
         self._schedule = scheduler(problem, device, plan.tiles["forward"], (problem.out,), of_keys=False)
         self._forward = self.queue.bind(self.launches.forward(problem, plan, tuple(x.strides for x in self.inputs)))
         self._backwards: dict[tuple[Any, ...], _Backward] = {}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-def _require_tensor(name: str, value: object) -> None:
+def require_tensor(name: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
@@ -47,7 +47,7 @@ class Sequences:
             raise ValueError("Sequences takes cu_seqlens or lengths, not both; for offsets and lengths use starts=")
         for name, value in (("cu_seqlens", cu_seqlens), ("lengths", lengths), ("starts", starts)):
             if value is not None:
-                _require_tensor(name, value)
+                require_tensor(name, value)
         if max_length is not None:
             max_length = whole_number("max_length", max_length)
             if not torch.compiler.is_compiling() and max_length < 0:  # Compiled code may not know its value yet.
@@ -75,10 +75,10 @@ class KeySpans:
     __slots__ = ("end", "first", "valid")
 
     def __init__(self, first: torch.Tensor, end: torch.Tensor, valid: torch.Tensor | None = None) -> None:
-        _require_tensor("first", first)
-        _require_tensor("end", end)
+        require_tensor("first", first)
+        require_tensor("end", end)
         if valid is not None:
-            _require_tensor("valid", valid)
+            require_tensor("valid", valid)
         self.first = first
         self.end = end
         self.valid = valid

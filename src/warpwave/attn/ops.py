@@ -11,13 +11,15 @@ from warpwave.attn.checks import check_values
 from warpwave.attn.problem import Indices, Options
 from warpwave.attn.variant import PLAIN, Variant
 
-_SETTINGS = (
-    ", ".join(f"Tensor? {name}" for name in Indices._fields) + ", Tensor[] extras, "
+VARIED = (
+    "Tensor[] extras, "
     "str layout, SymInt? left, SymInt? right, bool bottom_right, float? scale, bool deterministic, str? backend, "
-    "SymInt q_offset, SymInt kv_offset, str names, float dropout, float? softcap, "
+    "SymInt q_offset, SymInt kv_offset, bool inference, str names, float dropout, float? softcap, "
     "str? score_mod, SymInt[] score_ints, float[] score_floats, str? mask, SymInt[] mask_ints, float[] mask_floats, "
     "SymInt[] mask_shape, SymInt[] max_lengths, int[] gradients"
 )
+"""The schema of the extras and the `Options`."""
+_SETTINGS = ", ".join(f"Tensor? {name}" for name in Indices._fields) + ", " + VARIED
 EXTRAS = len(Indices._fields)
 """Where the extras lie among the settings."""
 _VARIANT = EXTRAS + len(Options._fields)
@@ -37,6 +39,8 @@ def unpack(settings: Sequence[Any]) -> tuple[Indices, Options, tuple[Tensor, ...
 
 def for_backward(options: Options) -> Options:
     """PyTorch's deterministic mode may have been turned on since the forward."""
+    if options.inference:  # Under vmap a tensor may not show that it wants a gradient.
+        options = options._replace(inference=False)
     return options._replace(deterministic=True) if torch.are_deterministic_algorithms_enabled() else options
 
 

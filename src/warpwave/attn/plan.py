@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from warpwave.attn import tuning
 from warpwave.attn.problem import MAX_ROWS, Problem
 from warpwave.runtime import versions
 from warpwave.runtime.backends import BACKENDS
 from warpwave.runtime.target import Target
+
+FEW_QUERIES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,30 +29,46 @@ class Plan:
         return "\n".join(lines)
 
 
+class Decode(NamedTuple):
+    wanted: bool
+    float8: bool = False
+
+
 def make_plan(
-    problem: Problem, target: Target, best_allowed: str | None, overrides: Mapping[str, tuning.Tiles] | None = None
+    problem: Problem,
+    target: Target,
+    best_allowed: str | None,
+    overrides: Mapping[str, tuning.Tiles] | None = None,
+    decode: Decode | None = None,
 ) -> Plan:
     """The requested backend, or else the fastest that serves, from `best_allowed` down.
 
-    `overrides` replace the shipped tiles of the portable backend, by pass.
+    `overrides` replace the shipped tiles of the portable backend, by pass. `decode` is for a call on a cache.
     """
     requested = problem.options.backend
     if requested is not None and requested not in BACKENDS:
         raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
-    declined = {}
+    declined, decode = {}, decode or Decode(_has_few_queries(problem))
     for backend in BACKENDS:
         reason = _cannot_serve(backend, problem, target)
         if backend == requested and reason:
             raise NotImplementedError(f"backend {backend!r} cannot run this call: {reason}")
         if backend != requested:
             reason = reason or _not_wanted(backend, requested, best_allowed, target)
+            if backend == "hopper" and decode.wanted:
+                reason = reason or "there are few queries, and portable has the kernel that shares out the keys"
         if not reason:
             break
         declined[backend] = reason
     if backend == "reference":
         return Plan(backend, target, {}, declined)
-    table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
     dim = max(problem.q.dim, problem.v.dim)
+    if backend == "portable" and decode.wanted:
+        shipped = tuning.decode_tiles(target, problem.dtype, dim, problem.decoded_rows, decode.float8)
+        chosen = (overrides or {}).get("decode", shipped)
+        stages = 1 if problem.program.loads_by_score() else chosen.stages
+        return Plan(backend, target, {"decode": chosen._replace(stages=stages)}, declined)
+    table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
     tiles = table.tiles(dim)
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
@@ -57,12 +76,22 @@ def make_plan(
     if problem.program.partials and target.arch.startswith("gfx103"):  # There the usual tile would overflow the LDS.
         tiles["dq"] = tuning.portable_table(target, "float32").tiles(dim)["dq"]
     if backend == "portable":
-        tiles |= overrides or {}
+        tiles = {name: (overrides or {}).get(name, shipped) for name, shipped in tiles.items()}
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
         most = 1 if problem.program.loads_by_score() else 2  # Triton fails to fetch ahead what a product decides.
         for name in tiles.keys() - (tuning.HOPPER.passes if backend == "hopper" else ()):
             tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, most), registers=0)
     return Plan(backend, target, tiles, declined)
+
+
+def _has_few_queries(problem: Problem) -> bool:
+    """The host does not know a packed sequence's length, only that there is at most one query for each."""
+    variant, spans = problem.variant, problem.indices.first
+    if not problem.options.inference or variant.gradients or variant.dropout:
+        return False
+    if problem.packed:
+        return problem.q.row <= problem.sequences and (spans is None or spans.shape[1] <= FEW_QUERIES)
+    return problem.q.row <= FEW_QUERIES
 
 
 def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:

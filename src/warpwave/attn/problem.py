@@ -16,9 +16,9 @@ MAX_ROWS = 2**28
 """Keeps every sum of a position, a diagonal and a window inside 32 bits."""
 
 _AXIS_NAMES = {"b": "batch", "s": "length", "h": "heads", "d": "dim", "t": "tokens"}
-_INDEX_DTYPES = ("int32", "int64")
+INDEX_DTYPES = ("int32", "int64")
 _NO_PROGRAM = compose(PLAIN, ())
-_FLAG_DTYPES = ("bool", "uint8", "int8", "int16", *_INDEX_DTYPES)
+_FLAG_DTYPES = ("bool", "uint8", "int8", "int16", *INDEX_DTYPES)
 
 
 class Options(NamedTuple):
@@ -33,6 +33,7 @@ class Options(NamedTuple):
     backend: str | None = None
     q_offset: int = 0  # Positions of the first query and key, when each is a piece of a longer sequence.
     kv_offset: int = 0
+    inference: bool = False  # whether no gradient of q, k or v will be asked for
     variant: Variant = PLAIN
 
 
@@ -105,6 +106,11 @@ class Problem:
     def empty(self) -> bool:
         """Whether there is no score to compute."""
         return 0 in (*self.q, *self.k, self.sequences)
+
+    @property
+    def decoded_rows(self) -> int:
+        """Of a sequence in the decode kernel: a kv head's group at each query. A packed one should have one query."""
+        return self.q.head // max(self.k.head, 1) * (1 if self.packed else self.q.row)
 
     def longest(self, argument: str) -> int:
         """What no sequence of a valid call exceeds, for "q_idx" or "kv_idx"."""
@@ -184,7 +190,7 @@ def _mismatch(q: Axes, k: Axes, v: Axes) -> str | None:
 
 def _count_sequences(indices: Indices, batch: int, layout: str) -> int:
     for name, x in zip(_INDEX_NAMES[:6], indices[:6], strict=True):
-        if x is not None and (len(x.shape) != 1 or x.dtype not in _INDEX_DTYPES):
+        if x is not None and (len(x.shape) != 1 or x.dtype not in INDEX_DTYPES):
             raise ValueError(f"{name} must be a 1-D int32 or int64 tensor, not {x.dtype} of shape {tuple(x.shape)}")
     count = None if layout == "thd" else batch
     for owner, (cu_seqlens, lengths, starts) in (("seqs", indices[:3]), ("kv_seqs", indices[3:6])):
@@ -209,8 +215,8 @@ def _validate_spans(problem: Problem) -> None:
     indices = problem.indices
     queries, keys = (problem.q.row, indices[:2], "queries"), (problem.k.row, indices[3:5], "keys")
     for name, x, dtypes, (rows, lengths, what) in (
-        ("mask.first", indices.first, _INDEX_DTYPES, queries),
-        ("mask.end", indices.end, _INDEX_DTYPES, queries),
+        ("mask.first", indices.first, INDEX_DTYPES, queries),
+        ("mask.end", indices.end, INDEX_DTYPES, queries),
         ("mask.valid", indices.valid, _FLAG_DTYPES, keys),
     ):
         if x is None:

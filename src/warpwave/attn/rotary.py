@@ -42,7 +42,7 @@ class Rotary:
 
 def check_rotary(rotary: Rotary, problem: Problem, device: torch.device) -> None:
     """Raise what `rotate` would for this problem, short of reading any tensor. `device` is that of q."""
-    _require_rotary(rotary)
+    require_rotary(rotary)
     cos, sin = rotary.cos, rotary.sin
     if torch.is_grad_enabled():
         check_constant(cos.requires_grad, sin.requires_grad)
@@ -55,14 +55,14 @@ def rotate(q: Tensor, k: Tensor, rotary: Rotary, indices: Indices, options: Opti
 
     Tensors that make no call come back as they are, for `problem.validate` to say why with v at hand too.
     """
-    _require_rotary(rotary)
+    require_rotary(rotary)
     extents = NO_EXTENTS if indices is NO_INDICES else indices[:6]
     if not fits(q, k, extents, options.layout):
         return q, k
     return ops.rotate(q, k, rotary.cos, rotary.sin, extents, _setting(rotary, options))
 
 
-def _require_rotary(rotary: object) -> None:
+def require_rotary(rotary: object) -> None:
     if not isinstance(rotary, Rotary):
         raise TypeError(f"rotary must be a ww.Rotary(cos, sin), not {type(rotary).__name__}")
 

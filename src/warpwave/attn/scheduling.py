@@ -54,23 +54,33 @@ def _table(
     return list_tiles
 
 
-def _extras(problem: Problem, device: torch.device, tiles: Tiles, of_keys: bool) -> Callable[..., Extras]:
+def bundler(problem: Problem) -> Callable[[Sequence[Tensor], Tensor | None, Any], Extras]:
+    """A function of the extras, the lists of blocks and the extras' gradients."""
     program = problem.program
-    sinks, seed, cells = map(problem.variant.slot, ("sinks", "seed", "cells"))
+    sinks, seed = map(problem.variant.slot, ("sinks", "seed"))
     read = {program.graph[load].value for load in program.loads()}
     slots = range(max(read, default=-1) + 1)
-    if program.mask is not None:
-        launch = lists_launch(problem, tiles, of_keys=of_keys)
-        run = queues.queue_of(device).bind(launch)
-        entries = operands.listing_of(problem, tiles.block_q, tiles.block_kv, of_keys).entries
-        new_lists = queues.allocator(device, (launch.grid, entries + 2), torch.int32)
 
-    def bundle(stream: int, table: Tensor | None, extras: Sequence[Tensor], gradients: Any) -> Extras:
-        tensors, lists = tuple([extras[slot] if slot in read else None for slot in slots]) or None, None
-        if program.mask is not None:
-            lists = new_lists()
-            run(stream, lists, table, *((None, tensors) if cells is None else (extras[cells], None)))
+    def bundle(extras: Sequence[Tensor], lists: Tensor | None, gradients: Any) -> Extras:
+        tensors = tuple([extras[slot] if slot in read else None for slot in slots]) or None
         whole = [None if slot is None else extras[slot].contiguous() for slot in (sinks, seed)]
         return Extras(whole[0], whole[1], lists, tensors, gradients if program.partials else None)
 
     return bundle
+
+
+def _extras(problem: Problem, device: torch.device, tiles: Tiles, of_keys: bool) -> Callable[..., Extras]:
+    bundle, cells = bundler(problem), problem.variant.slot("cells")
+    if problem.program.mask is None:
+        return lambda stream, table, extras, gradients: bundle(extras, None, gradients)
+    launch = lists_launch(problem, tiles, of_keys=of_keys)
+    run = queues.queue_of(device).bind(launch)
+    entries = operands.listing_of(problem, tiles.block_q, tiles.block_kv, of_keys).entries
+    new_lists = queues.allocator(device, (launch.grid, entries + 2), torch.int32)
+
+    def with_lists(stream: int, table: Tensor, extras: Sequence[Tensor], gradients: Any) -> Extras:
+        made = bundle(extras, new_lists(), gradients)
+        run(stream, made.lists, table, *((None, made.tensors) if cells is None else (extras[cells], None)))
+        return made
+
+    return with_lists

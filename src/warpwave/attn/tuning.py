@@ -19,6 +19,7 @@ class Tiles(NamedTuple):
     chunk: int = 0  # If not 0, the tile's own rows are loaded again at every step, this many columns at a time.
     twice: bool = False  # The backward loads a block anew for its second product, which on AMD wants it transposed.
     mfma: int = 0  # CDNA only: the side of the matrix instruction; 0 is 32, or 16 for a tile with a side of 16.
+    resident: int = 0  # Decode only: the programs for each multiprocessor that the keys are shared out among.
     source: str = ""  # how these were chosen: measured, or only compiled
 
     def __str__(self) -> str:
@@ -111,6 +112,17 @@ def _searched(family: str) -> Table:
     for entry in entries:
         by_dim.setdefault(entry["dim"], {})[entry["pass"]] = Tiles(**entry["tiles"], source=entry["source"])
     return Table("", _PORTABLE_PASSES, {dim: tuple(row[x] for x in _PORTABLE_PASSES) for dim, row in by_dim.items()})
+
+
+def decode_tiles(target: Target, dtype: str, dim: int, rows: int, float8: bool) -> Tiles:
+    """For `rows` queries x group."""
+    width = max(64, 1 << (dim - 1).bit_length())
+    block_q = min(max(16, 1 << (rows - 1).bit_length()), 64 if width <= 128 else 32 if width == 256 else 16)
+    if target.interpreted:
+        return Tiles(block_q, 64, 4, 1, resident=8, source="for the interpreter")
+    if dtype == "float32":
+        return Tiles(16, 32 if width <= 128 else 16, 4, 1, resident=4, source=_FLOAT32.source)
+    return Tiles(block_q, max(8192 // width, 32), 4, 3, resident=3, source="first guess")
 
 
 def portable_table(target: Target, dtype: str) -> Table:

@@ -9,6 +9,7 @@ _SPOKEN = {
     "score_mod": "a tensor captured by score_mod",
     "mask_fn": "a tensor captured by mask",
     "cells": "the block mask",
+    "shift": "lengths",
 }
 
 
@@ -24,7 +25,7 @@ class Array(NamedTuple):
 class Variant(NamedTuple):
     """Goes with a list of tensors, the call's extras. A tensor's place in that list is its slot."""
 
-    names: str = ""  # of the extras: sinks, alibi, bias, mask, cells, seed; score_mod and mask_fn for those captured
+    names: str = ""  # of the extras: sinks, alibi, bias, mask, cells, shift, seed; score_mod and mask_fn if captured
     dropout: float = 0.0
     softcap: float | None = None
     score_mod: str | None = None  # as text: see `mods.graph`

@@ -101,13 +101,17 @@ class Graph:
             return self._whole_power(*args)
         return self.add(Node(op, "bool" if op in COMPARISONS else kind, (*condition, *args)))
 
-    def parse(self, text: str, score: int, slots: tuple[int, int, int], dtypes: Sequence[str]) -> int:
-        """Add a traced mod, fed with the node `score`. `slots` is where its ints, floats and tensors begin."""
+    def parse(
+        self, text: str, score: int, slots: tuple[int, int, int], dtypes: Sequence[str], q_idx: int | None = None
+    ) -> int:
+        """Add a traced mod, fed with `score` and `q_idx`. `slots` is where its ints, floats and tensors begin."""
         steps: list[int] = []
         for step in text.split(";"):
             op, *words = step.split()
             numbers = [int(word) for word in words]
-            if op in ARGUMENTS:
+            if op == "q_idx" and q_idx is not None:
+                node = q_idx
+            elif op in ARGUMENTS:
                 node = score if op == "score" else self.argument(op)
             elif op in ("true", "false", "literal"):
                 node = self.literal(numbers[0] if numbers else op == "true")

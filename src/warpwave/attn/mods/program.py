@@ -101,6 +101,9 @@ def compose(variant: Variant, extras: Sequence[Array]) -> Program:
             indices.append(graph.literal(0) if shared else graph.argument(name))
         return graph.load(slot, dtype, indices)
 
+    position = None
+    if (slot := variant.slot("shift")) is not None:
+        position = f("add", graph.argument("q_idx"), broadcast(slot, ("b",)))
     if variant.softcap is not None:
         cap = number(variant.softcap)
         score = f("mul", f("tanh", f("div", score, cap)), cap)
@@ -113,7 +116,7 @@ def compose(variant: Variant, extras: Sequence[Array]) -> Program:
         score, hidden = f("add", score, bias), f("le", bias, number(_LOWEST.get(dtypes[slot], -math.inf)))
     if variant.score_mod is not None:
         slots = (0, 0, variant.slot("score_mod") or 0)
-        score = f("as_float", graph.parse(variant.score_mod, score, slots, dtypes))
+        score = f("as_float", graph.parse(variant.score_mod, score, slots, dtypes, position))
     if hidden is not None:
         score = f("where", hidden, graph.literal(-math.inf), score)
 
@@ -122,7 +125,7 @@ def compose(variant: Variant, extras: Sequence[Array]) -> Program:
         mask = broadcast(slot, ARGUMENTS[1:])
     elif variant.mask is not None:
         slots = (len(variant.score_ints), len(variant.score_floats), variant.slot("mask_fn") or 0)
-        mask = f("as_bool", graph.parse(variant.mask, given, slots, dtypes))
+        mask = f("as_bool", graph.parse(variant.mask, given, slots, dtypes, position))
 
     slope: int | None = derive(graph, score, given)
     if slope is None:

@@ -40,21 +40,26 @@ def _launch(
 ) -> Launch:
     tiles = plan.tiles[name]
     strides = (*inputs, *(operands.new_strides(problem, shape) for shape in new))
-    spec = _fitted(operands.spec_of(problem, tiles, strides), tiles, plan.target)
+    spec = fitted(operands.spec_of(problem, tiles, strides), tiles, plan.target)
     spec, numbers = varied(problem, plan.target, spec, of_keys=splits > 0, scatter=name == "dq")
     sweep = operands.pass_of(problem, plan.target, spec, splits=splits)
-    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
-    if tiles.waves_per_eu:
-        options["waves_per_eu"] = tiles.waves_per_eu
+    options = compiler_options(tiles, plan.target)
     if tiles.registers and numbers is not None:
         options["maxnreg"] = tiles.registers
-    if plan.target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv, tiles.mfma):
-        options["matrix_instr_nonkdim"] = 16
     values = (strides, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)
     return Launch(kernel, sweep.grid, values, sweep.spec, options)
 
 
-def _fitted(spec: Spec, tiles: Tiles, target: Target) -> Spec:
+def compiler_options(tiles: Tiles, target: Target) -> dict[str, int]:
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    if tiles.waves_per_eu:
+        options["waves_per_eu"] = tiles.waves_per_eu
+    if target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv, tiles.mfma):
+        options["matrix_instr_nonkdim"] = 16
+    return options
+
+
+def fitted(spec: Spec, tiles: Tiles, target: Target) -> Spec:
     """`spec` with the form of the products that the tiles ask for and the target needs."""
     chunk = tiles.chunk if tiles.chunk <= max(spec.qk_width, spec.v_width) else 0  # Narrower heads fit as they are.
     spec = dataclasses.replace(spec, chunk=chunk, twice=tiles.twice or chunk > 0)

@@ -45,6 +45,15 @@ def update(
 
 
 @triton.jit
+def merge(state: Softmax, pieces: Softmax, UNBOUNDED: tl.constexpr) -> tuple[Softmax, tl.tensor, tl.tensor]:
+    """As `update`, for one row and a vector of its states over other keys. The weights are those of their outputs."""
+    row_max = tl.maximum(state.row_max, tl.max(pieces.row_max, axis=0))
+    weights = tl.exp2((pieces.row_max - row_max) * (_LOG2E if UNBOUNDED else 1.0))
+    rescale = tl.exp2((state.row_max - row_max) * (_LOG2E if UNBOUNDED else 1.0))
+    return Softmax(row_max, state.row_sum * rescale + tl.sum(weights * pieces.row_sum, axis=0)), weights, rescale
+
+
+@triton.jit
 def finish(state: Softmax, UNBOUNDED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The factor that normalises each row of the output, and the LSE. A row that saw nothing gets 0 and -inf."""
     log2_sum = tl.log2(state.row_sum)

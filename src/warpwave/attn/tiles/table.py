@@ -85,8 +85,8 @@ def list_tiles(
         blocks = tl.cdiv(sizes.kv_rows if SPEC.of_keys else sizes.q_rows, SPEC.block)
         batch, block = slot // blocks, slot % blocks
         number, index, q_before, kv_before = batch, block, slot * 0, slot * 0
-    q_start, q_len = _extent(queries, number, number < sequences, q_before)
-    kv_start, kv_len = _extent(keys, number, number < sequences, kv_before)
+    q_start, q_len = extent(queries, number, number < sequences, q_before)
+    kv_start, kv_len = extent(keys, number, number < sequences, kv_before)
     used = index * SPEC.block < (kv_len if SPEC.of_keys else q_len)
 
     other = tl.where(used, q_len if SPEC.of_keys else kv_len, 0)
@@ -133,7 +133,7 @@ def _length(given: Given, i: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _extent(given: Given, i: tl.tensor, exists: tl.tensor, default_start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def extent(given: Given, i: tl.tensor, exists: tl.tensor, default_start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The start and length of sequence `i`."""
     start = default_start if given.starts is None else tl.load(given.starts + i, mask=exists, other=0)
     start = _clamp(start, given.rows)
@@ -168,7 +168,7 @@ def _in_a_sequence(
     row: tl.tensor, given: Given, batch: tl.tensor, sequences: tl.tensor, SPEC: tl.constexpr
 ) -> tl.tensor:
     if not SPEC.packed:
-        start, length = _extent(given, batch, batch < sequences, batch * 0)
+        start, length = extent(given, batch, batch < sequences, batch * 0)
         inside = (row >= start) & (row < start + length)
     elif given.starts is None:
         total = tl.zeros([_CHUNK], tl.int32)
@@ -180,7 +180,7 @@ def _in_a_sequence(
         owners = tl.zeros([SPEC.rows, 16], tl.int32)
         for base in range(0, sequences, 16):
             j = base + tl.arange(0, 16)[None, :]
-            starts, lengths = _extent(given, j, j < sequences, j * 0)
+            starts, lengths = extent(given, j, j < sequences, j * 0)
             owners += ((row[:, None] >= starts) & (row[:, None] < starts + lengths)).to(tl.int32)
         inside = tl.sum(owners, 1) > 0
     return inside

@@ -12,7 +12,7 @@ from warpwave.layers.rows import extents_of, rows_of
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> tuple[Tensor, Tensor]:
     q_positions, k_positions = positions(q, k, extents, setting)
-    return _turned(q, q_positions, cos, sin, setting), _turned(k, k_positions, cos, sin, setting)
+    return turned(q, q_positions, cos, sin, setting), turned(k, k_positions, cos, sin, setting)
 
 
 def positions(q: Tensor, k: Tensor, extents: Extents, setting: Setting) -> tuple[Tensor, Tensor]:
@@ -35,7 +35,7 @@ def _count_rows(shape: Axes, packed: bool, starts: Tensor, lengths: Tensor, firs
     return torch.where(rows.real, firsts[rows.sequence] + rows.position, PADDING)
 
 
-def _turned(x: Tensor, position: Tensor, cos: Tensor, sin: Tensor, setting: Setting) -> Tensor:
+def turned(x: Tensor, position: Tensor, cos: Tensor, sin: Tensor, setting: Setting) -> Tensor:
     layout, pairs = setting.layout, cos.shape[1]
     out = x.clone(memory_format=torch.contiguous_format)
     rows = out[None] if layout == "thd" else out.permute([layout.index(axis) for axis in "bshd"])

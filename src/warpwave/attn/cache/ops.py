@@ -1,0 +1,69 @@
+"""The `torch.library` ops of `cached_attention`: one that only reads the cache, and one that appends to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpwave.attn import ops
+from warpwave.attn.cache import execute
+from warpwave.attn.cache.problem import Setting, Tensors
+from warpwave.attn.problem import NO_INDICES, Options
+
+_COUNT, _OWN = len(Tensors._fields), len(Tensors._fields) + len(Setting._fields)
+_REST = ", ".join(f"Tensor? {name}" for name in Tensors._fields[4:])
+_REST += f", float k_factor, float v_factor, bool interleaved, SymInt? splits, {ops.VARIED}) -> (Tensor, Tensor)"
+
+
+def call(x: Tensors, setting: Setting, options: Options, extras: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    settings = ops.pack((), [y.detach() for y in extras], options)
+    # The caches are not detached, so that a tracer sees them written.
+    tensors = [y if y is None or (i in (1, 2) and not y.requires_grad) else y.detach() for i, y in enumerate(x)]
+    return (_reading if x.k is None else _appending)(*tensors, *setting, *settings)
+
+
+def _unpack(args: Sequence[Any]) -> tuple[Tensors, Setting, Options, tuple[Tensor, ...]]:
+    _, options, extras = ops.unpack((*NO_INDICES, *args[_OWN:]))
+    return Tensors(*args[:_COUNT]), Setting(*args[_COUNT:_OWN]), options, extras
+
+
+def _run(*args: Any) -> tuple[Tensor, Tensor]:
+    return execute.run(*_unpack(args), True)
+
+
+def _fake(*args: Any) -> tuple[Tensor, Tensor]:
+    problem = execute.describe(*_unpack(args)).attention
+    return args[0].new_empty(problem.out), args[0].new_empty(problem.lse_shape, dtype=torch.float32)
+
+
+def _mapped(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+    appends = Tensors(*args[:_COUNT]).k is not None
+    if info.batch_size == 0:
+        raise ValueError("vmap cannot map cached_attention over an axis of size 0")
+    if appends and None in in_dims[1:3]:
+        raise ValueError(
+            "vmap cannot append to a cache that it does not map over: every entry would write the same slots"
+        )
+
+    def part(x: Any, dim: Any, i: int) -> Any:
+        if isinstance(x, list):
+            return [part(y, d, i) for y, d in zip(x, dim, strict=True)] if dim else x
+        return x if dim is None else x.select(dim, i)
+
+    op = _appending if appends else _reading
+    results = [op(*(part(x, dim, i) for x, dim in zip(args, in_dims, strict=True))) for i in range(info.batch_size)]
+    return tuple(torch.stack(x) for x in zip(*results, strict=True)), (0, 0)
+
+
+def _define(name: str, caches: str, mutated: tuple[str, ...]) -> Any:
+    op = torch.library.custom_op(
+        name, _run, mutates_args=mutated, schema=f"(Tensor q, {caches}, Tensor lengths, {_REST}"
+    )
+    op.register_fake(_fake)
+    op.register_vmap(_mapped)
+    return op
+
+
+_reading = _define("warpwave::cached_attention", "Tensor k_cache, Tensor v_cache", ())
+_appending = _define("warpwave::append_and_attend", "Tensor(a!) k_cache, Tensor(b!) v_cache", ("k_cache", "v_cache"))

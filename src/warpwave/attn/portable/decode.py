@@ -1,0 +1,235 @@
+"""Attention for few queries: the keys are shared out, and a tile's rows are a kv head's group at every query."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from warpwave.attn.operands import Sizes, Strides
+from warpwave.attn.tiles import float8, pages, products, schedule, scores, sequence, shares, softmax, variation
+from warpwave.attn.tiles.pages import Paging
+from warpwave.attn.tiles.scores import Spans
+from warpwave.attn.tiles.sequence import Tile
+from warpwave.attn.tiles.shares import Batch, Cut, Sharing
+from warpwave.attn.tiles.softmax import Softmax
+from warpwave.attn.tiles.table import Given
+from warpwave.attn.tiles.variation import Extras, Numbers, Variation
+from warpwave.layers.layout import Axes
+
+
+@triton.jit(do_not_specialize_on_alignment=range(5, 18))
+def portable_decode(
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    scratch: tl.tensor,
+    queries: tl.tensor,
+    q_cu_seqlens: tl.tensor,
+    q_lengths: tl.tensor,
+    q_starts: tl.tensor,
+    kv_cu_seqlens: tl.tensor,
+    kv_lengths: tl.tensor,
+    kv_starts: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    valid: tl.tensor,
+    page_table: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    extras: Extras,
+    q_strides: Axes,
+    out_strides: Strides,
+    span_strides: tl.tuple,
+    paging: Paging,
+    numbers: Numbers,
+    sizes: Sizes,
+    sharing: Sharing,
+    SPEC: tl.constexpr,
+) -> None:
+    """Attend to one worker's share of the keys. A whole request gets its results, and a piece goes to `scratch`."""
+    if SPEC.early:
+        gdc_wait()
+        gdc_launch_dependents()
+    rest, kv_head = schedule.divide(tl.program_id(0), sharing.kv_heads)  # Neighbours read neighbouring memory.
+    worker, first_tile = schedule.divide(rest, sharing.tiles)
+    spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    given = Given(q_cu_seqlens, q_lengths, q_starts, sizes.q_rows)
+    batch = Batch(given, Given(kv_cu_seqlens, kv_lengths, kv_starts, sizes.kv_rows), spans, paging.added)
+    number, skipped, own, share = shares.share_of(worker, batch, sharing, sizes, SPEC)
+    lists = (kv_head == 0) & (first_tile == 0)
+    if lists & (sharing.by_request == 0):
+        shares.write_cut(scratch, worker, Cut(worker * 0, worker, worker, worker, worker), sharing)
+
+    while (own > 0) & (number < sharing.requests):
+        tile = shares.request(number, batch, sizes, SPEC)
+        blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sizes.group.value
+        taken = tl.minimum(blocks - skipped, own)
+        # A packed request with more queries than the rest has no room for pieces, and its first worker does it all.
+        whole = (taken == blocks) | (rows > sharing.rows)
+        if lists & (skipped == 0):
+            count = tl.where(whole, 0, 1 + tl.cdiv(blocks - taken, share))
+            cut = Cut(count, worker, tile.batch, tile.q_start, tile.q_len)
+            shares.write_cut(scratch, tl.where(sharing.by_request == 0, worker, number), cut, sharing)
+        begin = tile.reach.lo // SPEC.block_kv + skipped
+        stop = begin + tl.where(whole, blocks, taken)
+        rows = tl.where(whole & (skipped > 0), 0, rows)
+        for top in range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q):
+            row = top + tl.arange(0, SPEC.block_q)
+            q_idx, member = schedule.divide(row, sizes.group)
+            head = kv_head * sizes.group.value + member
+            q = _load_queries(queries, q_strides, tile, q_idx, head, SPEC)
+            factor = None
+            if SPEC.mantissa:
+                q, row_factor = float8.queries_for(q)
+                factor = row_factor * pages.scale_of(k_scale, paging.k_scale, kv_head)
+            state, acc = _sweep(
+                q,
+                factor,
+                keys,
+                values,
+                page_table,
+                paging,
+                tile,
+                q_idx,
+                head,
+                kv_head,
+                begin,
+                stop,
+                spans,
+                varied,
+                sizes,
+                SPEC,
+            )
+            if SPEC.mantissa:
+                acc *= pages.scale_of(v_scale, paging.v_scale, kv_head)
+            column = tl.arange(0, SPEC.v_width)
+            if whole:
+                cut = Cut(blocks, worker, tile.batch, tile.q_start, tile.q_len)
+                _finish(out, lse, out_strides, cut, q_idx, head, column, state, acc, varied, sizes, SPEC)
+            else:
+                at = shares.piece(scratch, worker, skipped == 0, kv_head, row, sharing, SPEC)
+                tl.store(at[:, None] + column[None, :], acc, mask=(row < rows)[:, None])
+                tl.store(at + SPEC.v_width, state.row_max, mask=row < rows)
+                tl.store(at + SPEC.v_width + 1, state.row_sum, mask=row < rows)
+        number, skipped, own = number + 1, skipped * 0, own - taken
+
+
+@triton.jit
+def _load_queries(
+    queries: tl.tensor, strides: Axes, tile: Tile, q_idx: tl.tensor, head: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    offset = tile.batch.to(tl.int64) * strides.batch + (tile.q_start + q_idx).to(tl.int64) * strides.row
+    offset += head.to(tl.int64) * strides.head
+    column = tl.arange(0, SPEC.qk_width)[None, :]
+    wanted = (q_idx < tile.q_len)[:, None] & (column < SPEC.qk_dim)
+    return tl.load(queries + offset[:, None] + column.to(tl.int64) * strides.dim, mask=wanted, other=0.0)
+
+
+@triton.jit
+def _sweep(
+    q: tl.tensor,
+    factor: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    paging: Paging,
+    tile: Tile,
+    q_idx: tl.tensor,
+    head: tl.tensor,
+    kv_head: tl.tensor,
+    begin: tl.tensor,
+    stop: tl.tensor,
+    spans: Spans,
+    varied: Variation,
+    sizes: Sizes,
+    SPEC: tl.constexpr,
+) -> tuple[Softmax, tl.tensor]:
+    """The softmax and the weighted values over blocks [begin, stop). Memory sets the pace, so every block is masked."""
+    state = Softmax(tl.full([SPEC.block_q], softmax.floor(SPEC), tl.float32), tl.zeros([SPEC.block_q], tl.float32))
+    acc = tl.zeros([SPEC.block_q, SPEC.v_width], tl.float32)
+    kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+    # Pages are looked up a turn ahead, or Triton would spend a stage of the loop on it.
+    upcoming = _pages_of(page_table, paging, tile, begin, SPEC)
+    for block in range(begin, stop):
+        kv_idx = block * SPEC.block_kv + tl.arange(0, SPEC.block_kv)
+        page = _pages_of(page_table, paging, tile, block, SPEC) if page_table is None else upcoming
+        upcoming = _pages_of(page_table, paging, tile, block + 1, SPEC)
+        where = pages.places(page_table, tile.batch, page, tile.kv_start + kv_idx, paging)
+        site = variation.site_of(tile, head[:, None], q_idx[:, None], kv_idx[None, :])
+        seen = variation.allowed(scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC), site, varied, SPEC)
+        k = pages.load(keys, paging.k_strides, where, kv_head, SPEC.qk_dim, SPEC.qk_width, SPEC)
+        s = products.dot(q, float8.widened(k, SPEC).to(q.dtype).T, None, SPEC)
+        if SPEC.mantissa:
+            s *= factor[:, None]
+        s, _slope = variation.modified(s, site, varied, sizes, SPEC)
+        state, p, rescale = softmax.update(state, tl.where(seen, s, float("-inf")), sizes.scale_log2, SPEC.unbounded)
+        v = pages.load(values, paging.v_strides, where, kv_head, SPEC.v_dim, SPEC.v_width, SPEC)
+        p = products.narrowed(p, q.dtype, SPEC)
+        acc = products.dot(p, float8.widened(v, SPEC).to(q.dtype), acc * rescale[:, None], SPEC)
+    return state, acc
+
+
+@triton.jit
+def _pages_of(page_table: tl.tensor, paging: Paging, tile: Tile, block: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    kv_idx = block * SPEC.block_kv + tl.arange(0, SPEC.block_kv)
+    wanted = (kv_idx >= tile.reach.lo) & (kv_idx < tile.reach.hi)
+    return pages.page_of(page_table, tile.batch, tile.kv_start + kv_idx, wanted, paging)
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    lse: tl.tensor,
+    strides: Strides,
+    request: Cut,
+    q_idx: tl.tensor,
+    head: tl.tensor,
+    column: tl.tensor,
+    state: Softmax,
+    acc: tl.tensor,
+    varied: Variation,
+    sizes: Sizes,
+    SPEC: tl.constexpr,
+) -> None:
+    norm, row_lse = variation.finish(state, head, varied, SPEC)
+    batch, row, real = request.batch.to(tl.int64), (request.q_start + q_idx).to(tl.int64), q_idx < request.q_len
+    at = out + (batch * strides.batch + row * strides.row + head.to(tl.int64) * strides.head) * SPEC.unit
+    result = (acc * norm[:, None]).to(out.dtype.element_ty)
+    tl.store(at[:, None] + column[None, :], result, mask=real[:, None] & (column < SPEC.v_dim)[None, :])
+    wanted = q_idx < sequence.unless_null(lse, request.q_len)
+    tl.store(lse + (batch * sizes.q_heads + head) * sizes.q_rows + row, row_lse, mask=wanted)
+
+
+@triton.jit
+def merge_pieces(
+    out: tl.tensor,
+    lse: tl.tensor,
+    scratch: tl.tensor,
+    extras: Extras,
+    out_strides: Strides,
+    sizes: Sizes,
+    sharing: Sharing,
+    SPEC: tl.constexpr,
+) -> None:
+    """Merge `SPEC.block_q` columns of one row of a cut request, `SPEC.block_kv` pieces at a time and in their order."""
+    if SPEC.early:
+        gdc_wait()
+    RUNS: tl.constexpr = (SPEC.v_dim + SPEC.block_q - 1) // SPEC.block_q
+    column = tl.program_id(0) % RUNS * SPEC.block_q + tl.arange(0, SPEC.block_q)
+    rest, kv_head = schedule.divide(tl.program_id(0) // RUNS, sharing.kv_heads)
+    row, cut = rest % sharing.rows, shares.read_cut(scratch, rest // sharing.rows, sharing)
+    if (cut.pieces == 0) | (row >= cut.q_len * sizes.group.value):
+        return
+    state = Softmax(tl.full([1], softmax.floor(SPEC), tl.float32), tl.zeros([1], tl.float32))
+    acc = tl.zeros([1, SPEC.block_q], tl.float32)
+    for base in range(0, cut.pieces, SPEC.block_kv):
+        n = base + tl.arange(0, SPEC.block_kv)
+        at, real = shares.piece(scratch, cut.worker + n, n == 0, kv_head, row, sharing, SPEC), n < cut.pieces
+        maxima = tl.load(at + SPEC.v_width, mask=real, other=softmax.floor(SPEC))
+        sums = tl.load(at + SPEC.v_width + 1, mask=real, other=0.0)
+        values = tl.load(at[:, None] + column[None, :], mask=real[:, None], other=0.0)
+        state, weights, rescale = softmax.merge(state, Softmax(maxima, sums), SPEC.unbounded)
+        acc = acc * rescale[:, None] + tl.sum(values * weights[:, None], axis=0)[None, :]
+    q_idx, member = schedule.divide(row + tl.zeros([1], tl.int32), sizes.group)
+    head = kv_head * sizes.group.value + member
+    _finish(out, lse, out_strides, cut, q_idx, head, column, state, acc, Variation(extras, None), sizes, SPEC)
