@@ -2,7 +2,8 @@
 
 As shipped (3.6 to 3.9) it multiplies the bit patterns of bfloat16 in `tl.dot` and truncates when it converts to
 bfloat16, both in silence; 3.6 also fails on a `range` with a run-time bound under NumPy 2.4. A comparison of
-scalars keeps its operands' type, and so cannot be combined with a tile of booleans.
+scalars keeps its operands' type, and so cannot be combined with a tile of booleans. A `tl.condition` is
+always true.
 """
 
 import contextlib
@@ -84,6 +85,7 @@ def _mended() -> Iterator[None]:
     with (
         mock.patch.multiple(builder, create_dot=mended_dot, cast_impl=mended_cast, binary_op=mended_binary),
         mock.patch.multiple(interpreter, _patch_lang_tensor=mended_tensor, _patch_lang=patch_language_once),
+        mock.patch.object(tl.condition, "__bool__", lambda self: bool(self.condition), create=True),
         np.errstate(all="ignore"),
     ):
         try:

@@ -60,7 +60,8 @@ def portable_decode(
     if lists & (sharing.by_request == 0):
         shares.write_cut(scratch, worker, Cut(worker * 0, worker, worker, worker, worker), sharing)
 
-    while (own > 0) & (number < sharing.requests):
+    # These two loops mostly take one turn, and constants hoisted from them would take the sweep's registers.
+    while tl.condition((own > 0) & (number < sharing.requests), disable_licm=True):
         tile = shares.request(number, batch, sizes, SPEC)
         blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sizes.group.value
         taken = tl.minimum(blocks - skipped, own)
@@ -73,7 +74,7 @@ def portable_decode(
         begin = tile.reach.lo // SPEC.block_kv + skipped
         stop = begin + tl.where(whole, blocks, taken)
         rows = tl.where(whole & (skipped > 0), 0, rows)
-        for top in range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q):
+        for top in tl.range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q, disable_licm=True):
             row = top + tl.arange(0, SPEC.block_q)
             q_idx, member = schedule.divide(row, sizes.group)
             head = kv_head * sizes.group.value + member

@@ -50,7 +50,8 @@ def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Stor
     grid, more = sharing.workers * sharing.tiles.value * problem.k.head, {"launch_pdl": True} if early else {}
     if max(grid, entries * problem.k.head * sharing.rows * cdiv(spec.v_dim, 32)) > 2**30:
         raise NotImplementedError(f"this call has {grid} tiles, which with their merges pass the limit of 2**30")
-    decode = Launch(portable_decode, grid, (*values, sizes, sharing), spec, compiler_options(tiles, target) | more)
+    options = compiler_options(tiles, target) | more | ({"maxnreg": tiles.registers} if tiles.registers else {})
+    decode = Launch(portable_decode, grid, (*values, sizes, sharing), spec, options)
     scratch = sharing.entries_at + entries * CUT_WIDTH.value
     if sharing.each == 1 or sharing.workers == 1:
         return Launches(decode, None, scratch)
