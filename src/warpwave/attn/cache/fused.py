@@ -24,7 +24,13 @@ class Cached:
     def __init__(self, problem: CacheProblem, plan: Plan, device: torch.device) -> None:
         self._problem, self._device, self._queue = problem, device, queues.queue_of(device)
         attention, arrays = problem.attention, problem.arrays
-        store = Store(arrays.k_cache, arrays.v_cache, *arrays[7:10], *problem.setting[:2], problem.added)
+        table = arrays.page_table
+        self._copies_table = table is not None and table.shape[1] > 1 and table.strides[1] != 1
+        if self._copies_table:
+            table = table._replace(strides=(table.shape[1], 1))
+        store = Store(
+            arrays.k_cache, arrays.v_cache, table, arrays.k_scale, arrays.v_scale, *problem.setting[:2], problem.added
+        )
         self._as_bytes, self._append, self._new_q = problem.float8 is not None, None, None
         q_strides = arrays.q.strides
         if arrays.cos is not None:
@@ -57,7 +63,7 @@ class Cached:
         if self._as_bytes:
             keys, values = keys.view(torch.uint8), values.view(torch.uint8)
         lengths, starts = x.lengths.contiguous(), None if x.starts is None else x.starts.contiguous()
-        paging = (x.page_table, x.k_scale, x.v_scale)
+        paging = (x.page_table.contiguous() if self._copies_table else x.page_table, x.k_scale, x.v_scale)
         if self._append is not None:
             turned = None if self._new_q is None else self._new_q()
             self._append(stream, keys, values, turned, q, x.k, x.v, x.cos, x.sin, lengths, starts, *paging)

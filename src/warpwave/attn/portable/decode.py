@@ -164,7 +164,9 @@ def _sweep(
             s *= factor[:, None]
         s, _slope = variation.modified(s, site, varied, sizes, SPEC)
         state, p, rescale = softmax.update(state, tl.where(seen, s, float("-inf")), sizes.scale_log2, SPEC.unbounded)
-        v = pages.load(values, paging.v_strides, where, kv_head, SPEC.v_dim, SPEC.v_width, SPEC)
+        v = pages.load(
+            values, paging.k_strides if SPEC.alike else paging.v_strides, where, kv_head, SPEC.v_dim, SPEC.v_width, SPEC
+        )
         p = products.narrowed(p, q.dtype, SPEC)
         acc = products.dot(p, float8.widened(v, SPEC).to(q.dtype), acc * rescale[:, None], SPEC)
     return state, acc

@@ -9,7 +9,6 @@ import triton.language as tl
 
 from warpwave.attn.cache.problem import FLOAT8
 from warpwave.attn.operands import Divisor
-from warpwave.attn.tiles import schedule
 from warpwave.attn.variant import Array
 from warpwave.layers.layout import Axes, axes
 from warpwave.runtime.target import Target
@@ -20,6 +19,8 @@ class StoreSpec:
     """What the kernels' code needs to know of a `Store`."""
 
     cache_unit: int = 1  # As `Spec.unit`; 0 if the last axis is not contiguous, and strides then count elements.
+    far: bool = False  # whether offsets need 64 bits, even in those units
+    alike: bool = False  # whether keys and values have the same strides, so that one offset serves both
     mantissa: int = 0  # These four are a `Float8`. 0 for any other dtype.
     bias: int = 0
     largest: float = 0.0
@@ -39,7 +40,7 @@ class Paging(NamedTuple):
     v_strides: Axes
     pages: int
     size: Divisor  # of a page
-    table_strides: tuple[int, int]
+    table_stride: int  # Its rows are contiguous.
     k_scale: Scale
     v_scale: Scale
     added: int
@@ -72,7 +73,12 @@ class Store(NamedTuple):
         converts = self.k.dtype == "float8_e4m3fn" and target.takes_ptx and int(target.arch[2:]) >= 89
         fields = {"cache_unit": unit, "converts": converts, **(float8._asdict() if float8 else {})}
         k_strides, v_strides = (Axes(*(stride // (unit or 1) for stride in x[:3]), x[3]) for x in strides)
-        table = (0, 0) if self.page_table is None else (self.page_table.strides[0], self.page_table.strides[1])
+        spans = (
+            sum((n - 1) * step for n, step in zip(*x, strict=True))
+            for x in zip(shapes, (k_strides, v_strides), strict=True)
+        )
+        fields |= {"far": max(spans) >= 2**31, "alike": k_strides == v_strides}
+        table = 0 if self.page_table is None else self.page_table.strides[0]
         scales = (_scale(self.k_scale, self.k_factor), _scale(self.v_scale, self.v_factor))
         size = Divisor.of(1 if self.page_table is None else shapes[0].row)
         return fields, Paging(k_strides, v_strides, shapes[0].batch, size, table, *scales, self.added or 0)
@@ -94,13 +100,21 @@ def extent(
 
 
 @triton.jit
+def _page_index(slot: tl.tensor, size: Divisor) -> tl.tensor:
+    """The quotient of `schedule.divide`, in 32 bits: this runs for every key."""
+    return (
+        tl.umulhi((slot * 2).to(tl.uint32), tl.cast(size.factor, tl.uint32)) >> tl.cast(size.shift - 31, tl.uint32)
+    ).to(tl.int32)
+
+
+@triton.jit
 def page_of(page_table: tl.tensor, batch: tl.tensor, slot: tl.tensor, wanted: tl.tensor, paging: Paging) -> tl.tensor:
     """The id in the table, whatever it is, or -1 for a slot that is not wanted."""
     if page_table is None:
         return tl.where(wanted, batch, -1)
     else:
-        index, _ = schedule.divide(slot, paging.size)
-        at = page_table + batch.to(tl.int64) * paging.table_strides[0] + index.to(tl.int64) * paging.table_strides[1]
+        index = _page_index(slot, paging.size)
+        at = page_table + batch.to(tl.int64) * paging.table_stride + index
         return tl.load(at, mask=wanted, other=-1)
 
 
@@ -118,8 +132,8 @@ def places(page_table: tl.tensor, batch: tl.tensor, page: tl.tensor, slot: tl.te
     if page_table is None:
         return Places(batch, slot, page >= 0)
     else:
-        _, row = schedule.divide(slot, paging.size)
-        return Places(page, row, (page >= 0) & (page < paging.pages))
+        row = slot - _page_index(slot, paging.size) * paging.size.value
+        return Places(page.to(tl.int32), row, (page >= 0) & (page < paging.pages))
 
 
 @triton.jit
@@ -127,8 +141,9 @@ def pointers(
     cache: tl.tensor, strides: Axes, where: Places, head: tl.tensor, WIDTH: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
     """[rows, WIDTH], for a vector of places and one head, or the other way round."""
-    offset = where.page.to(tl.int64) * strides.batch + where.row.to(tl.int64) * strides.row
-    offset += head.to(tl.int64) * strides.head
+    KIND: tl.constexpr = tl.int64 if SPEC.far else tl.int32
+    offset = where.page.to(KIND) * strides.batch + head.to(KIND) * strides.head + where.row.to(KIND) * strides.row
+    offset = offset.to(tl.int64)
     if SPEC.cache_unit:
         return cache + offset[:, None] * SPEC.cache_unit + tl.arange(0, WIDTH)[None, :]
     else:
