@@ -30,6 +30,12 @@ class FakeMeter(Meter):
 
     host_seconds = wall_seconds = device_seconds
 
+    def graph(self, work):
+        return work
+
+    def replay_seconds(self, replay, calls):
+        return [1e-6]
+
     def memory_bytes(self, work):
         work()
         return 2**30, 3 * 2**30

@@ -2,9 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,6 +16,11 @@ from warpwave.bench.runners import Call, Runner
 TOLERANCE = 0.02  # Rounding in bf16 gives about 0.004. One wrong row in a tile gives about 0.12.
 TILE_ROWS = 64
 SCORES_AT_ONCE = 1 << 26
+
+
+class Owned(Protocol):
+    @property
+    def ours(self) -> bool: ...
 
 
 def expected(case: Case, inputs: Inputs, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
@@ -78,16 +84,24 @@ def admit(
             call = runner.bind(case, inputs)
             errors = _errors(call, want() if callable(want) else want, inference, sample)
         except Exception as error:
-            reasons = [str(w.message).partition(" (Triggered internally")[0] for w in warned if not runner.ours]
-            return None, refusal(runner, error, *reasons)
-    name, worst = max(errors.items(), key=lambda item: item[1])
+            return None, refusal(runner, error, *warned_reasons(() if runner.ours else warned))
+    result = verdict(runner.ours, *max(errors.items(), key=lambda item: item[1]))
+    return (call, replace(result, default=call.default)) if result.status == "ok" else (None, result)
+
+
+def verdict(ours: bool, name: str, worst: float) -> Result:
+    """Of a runner whose largest error is `worst`, in the tensor called `name`."""
     if worst > TOLERANCE:
         how = "is not finite" if math.isinf(worst) else f"is off by {worst:.2g}, and {TOLERANCE} is allowed"
-        return None, Result(runner.ours, "wrong", reason=f"{name} {how}")
-    return call, Result(runner.ours, error=worst, default=call.default)
+        return Result(ours, "wrong", reason=f"{name} {how}")
+    return Result(ours, error=worst)
 
 
-def refusal(runner: Runner, error: Exception, *details: str) -> Result:
+def warned_reasons(warned: Iterable[warnings.WarningMessage]) -> list[str]:
+    return [str(warning.message).partition(" (Triggered internally")[0] for warning in warned]
+
+
+def refusal(runner: Owned, error: Exception, *details: str) -> Result:
     """A peer may be missing for any reason; a backend of ours may only decline, and anything else is a failure."""
     if isinstance(error, NotImplementedError):
         return Result(runner.ours, "skipped", reason=one_line(str(error)))

@@ -3,14 +3,19 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import TypeVar
 
 import torch
 
 from warpwave.runtime.target import target_of
 
 Work = Callable[[], object]
+T = TypeVar("T")
 
 CALLS_A_TURN = 5
+REPLAYS_A_TURN = 3
+REPLAY_HEAD_START_CYCLES = 2_000_000  # About 1 ms.
 HOST_CALLS_A_TURN = 100  # Few enough that the driver's launch queue never fills and blocks the host.
 FLUSH_BYTES = 1 << 29  # Twice the largest last-level cache, the MI300X's.
 HEAD_START_CYCLES = (20_000_000, 80_000_000, 320_000_000)  # About 10, 40 and 160 ms: the first that is enough.
@@ -29,9 +34,8 @@ class Meter:
         """The GPU's time alone, from a cold cache."""
         flush = torch.empty(FLUSH_BYTES, dtype=torch.int8, device=self.device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS_A_TURN)]
-        tick = RDNA3_CYCLES_A_TICK if target_of(self.device).arch.startswith("gfx11") else 1
         for cycles in HEAD_START_CYCLES:
-            torch.cuda._sleep(cycles // tick)  # The host queues the whole turn meanwhile, so its time is not counted.
+            self._hold(cycles)  # The host queues the whole turn meanwhile, so its time is not counted.
             caught_up = False
             for start, end in events:
                 flush.zero_()
@@ -43,6 +47,31 @@ class Meter:
             if not caught_up:
                 break
         return [start.elapsed_time(end) / 1e3 for start, end in events]
+
+    def graph(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Capture the work. The function returned replays it, and returns the tensors that every replay writes."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):  # A capture that fails does not restore the stream by itself.
+            work()  # Compiling and planning cannot be captured.
+            with torch.cuda.graph(graph, stream=stream):
+                results = work()
+
+        def replay(inputs: object = work) -> T:  # The graph does not keep its inputs alive.
+            graph.replay()
+            return results
+
+        return replay
+
+    def replay_seconds(self, replay: Work, calls: int) -> list[float]:
+        """The GPU's time for a graph of `calls` calls. An untimed replay first displaces what others left cached."""
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS_A_TURN + 1)]
+        self._hold(REPLAY_HEAD_START_CYCLES)
+        for event in events:
+            replay()
+            event.record()
+        torch.cuda.synchronize()
+        return [start.elapsed_time(end) / 1e3 / calls for start, end in pairwise(events)]
 
     def host_seconds(self, work: Work) -> list[float]:
         """The host's time alone: the GPU is not waited for."""
@@ -81,6 +110,10 @@ class Meter:
         finally:
             knobs.compilation.listener = earlier
         return len(seen)
+
+    def _hold(self, cycles: int) -> None:
+        tick = RDNA3_CYCLES_A_TICK if target_of(self.device).arch.startswith("gfx11") else 1
+        torch.cuda._sleep(cycles // tick)
 
 
 def take_turns(turns: Mapping[str, Callable[[], list[float]]], rounds: int = 4) -> dict[str, float]:

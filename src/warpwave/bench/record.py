@@ -17,7 +17,7 @@ Section = Callable[[], Iterable[Row]]
 
 
 def record(benchmark: str, command: str, sections: Mapping[str, Section], device: torch.device, folder: Path) -> int:
-    """Write `benchmark`.json, .md and, for speeds in TFLOP/s, .png in `folder`. Returns the exit status."""
+    """Write `benchmark`.json, .md and, for training speeds, .png in `folder`. Returns the exit status."""
     folder.mkdir(parents=True, exist_ok=True)
     report = Report(benchmark, command, datetime.date.today().isoformat(), describe_machine(device))
     json, markdown, picture = (folder / f"{benchmark}.{suffix}" for suffix in ("json", "md", "png"))
@@ -33,7 +33,7 @@ def record(benchmark: str, command: str, sections: Mapping[str, Section], device
         save()  # A kernel that hangs or kills the process then loses only its own row.
     save()
     print(table.summary(report), f"\nWrote {json} and {markdown}", sep="\n", flush=True)
-    if any(row.unit == "TFLOP/s" for row in report.rows):
+    if benchmark != "decode" and any(row.unit == "TFLOP/s" for row in report.rows):
         _save_chart(report, picture)
     faults = report.faults()
     for fault in faults:

@@ -110,6 +110,11 @@ def read_report(path: str | Path) -> Report:
     raise ValueError(f"{path} has format version {version!r}, and this warpwave reads version {FORMAT_VERSION}")
 
 
+def fastest_peer(results: dict[str, Result]) -> Result:
+    values = [result.value for result in results.values() if not result.ours and result.value is not None]
+    return Result(False, value=max(values)) if values else Result(False, "skipped", reason="no peer could run")
+
+
 def higher_is_better(unit: str) -> bool:
     """Rates are better high; times, sizes and counts are better low."""
     return unit.endswith("/s")

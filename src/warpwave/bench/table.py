@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from warpwave.bench.decode import targets
 from warpwave.bench.results import Report, Result, Row, higher_is_better
 
 LEGEND = (
@@ -22,20 +23,20 @@ def heading(report: Report) -> str:
 
 
 def row_lines(row: Row, previous: Row | None) -> str:
-    """The row, under a new header if it opens a section."""
+    """The row, under a new header if it opens a section or has other runners."""
     peers = row.rivals()
     ours, theirs = next(iter(row.values(ours=True).values()), None), row.values(ours=False)
     ratios = [f"{ours / theirs[peer]:.2f}" if ours is not None and peer in theirs else "-" for peer in peers]
     names = ["case", "measure", "unit", *row.results, *(f"vs {peer}" for peer in peers)]
     widths = [34, 16, 8, *(max(8, len(name)) for name in names[3:])]
     line = _line([row.label, row.measure, row.unit, *map(_cell, row.results.values()), *ratios], widths, 3)
-    if previous is not None and previous.section == row.section:
+    if previous is not None and (previous.section, [*previous.results]) == (row.section, [*row.results]):
         return line
     return f"\n## {row.section}\n\n{_header(names, widths, 3)}\n{line}"
 
 
 def summary(report: Report) -> str:
-    """The geometric means, then the reason for everything that was not measured."""
+    """The geometric means, the reason for everything that was not measured, and any targets."""
     lines = []
     if means := [mean for mean in report.means() if mean["cases"] > 1]:
         names = ["section", "dim", "measure", "backend", "peer", "better", "ratio", "worst", "cases"]
@@ -60,6 +61,10 @@ def summary(report: Report) -> str:
         more = f", and {len(cases) - 1} more" if len(cases) > 1 else ""
         lines.append(f"- {name}, {status} ({cases[0]}{more}): {reason}")
     lines += [f"- the rest of {section}: {reason}" for section, reason in report.failures.items()]
+    if report.benchmark == "decode" and (verdicts := list(targets.verdicts(report.rows))):
+        widths = list(targets.COLUMNS.values())
+        lines += ["", "## Targets for an H100", "", _header(list(targets.COLUMNS), widths, 3)]
+        lines += [_line(cells, widths, 3) for cells in verdicts]
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 SECTIONS = ("dense", "packed", "host", "memory", "compiles")
 MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic", "stages")
+DECODE_SECTIONS = ("peers", "copy", "pages", "uneven", "float8", "prefill")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -38,13 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
     option("--jobs", None, "processes that compile ahead (as many as fit); 0 for none", type=_at_least(0), metavar="N")
 
+    option = benchmark("decode", "one query against a long cache, beside SDPA and the bandwidth of a copy")
+    option("--only", DECODE_SECTIONS, "the sections to run", choices=DECODE_SECTIONS, metavar="SECTION")
+    option("--dims", (64, 128, 256), "head dims", type=_at_least(1), metavar="N")
+
     option = benchmark("step", "one LoRA training step of a model shaped like Llama-3-8B")
     option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
     option("--tokens", 8192, "the length of the sequence", type=_at_least(64), metavar="N")
 
 
 def run(args: argparse.Namespace) -> int:
-    return {"attention": _attention, "mods": _mods, "step": _step}[args.benchmark](args)
+    return {"attention": _attention, "mods": _mods, "decode": _decode, "step": _step}[args.benchmark](args)
 
 
 def _attention(args: argparse.Namespace) -> int:
@@ -79,6 +84,17 @@ def _mods(args: argparse.Namespace) -> int:
     warm.warm(warm.tasks_of(chosen, backends, meter.device), jobs)
     rows = {name: partial(sections.rows, meter, name, chosen[name], backends) for name in chosen}
     return record("mods", _command(args, "only", "backends"), rows, meter.device, args.output)
+
+
+def _decode(args: argparse.Namespace) -> int:
+    from warpwave.bench.decode.sections import DecodeBench
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+
+    meter = Meter()
+    bench = DecodeBench(meter, sorted(set(args.dims)))
+    sections = {name: getattr(bench, name) for name in args.only}
+    return record("decode", _command(args, "only", "dims"), sections, meter.device, args.output)
 
 
 def _step(args: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from warpwave.bench.meter import Meter, Work
 from warpwave.bench.mods import check
 from warpwave.bench.mods.cases import Case
 from warpwave.bench.mods.runners import BASELINES, BUILT_IN, runners_of
-from warpwave.bench.results import FASTEST, Result, Row
+from warpwave.bench.results import FASTEST, Result, Row, fastest_peer
 from warpwave.bench.runners import Call, Runner, race
 
 _PASSES: dict[str, tuple[float, Callable[[Call], Work]]] = {
@@ -32,7 +32,7 @@ def rows(meter: Meter, section: str, cases: Sequence[Case], backends: Sequence[s
             speeds = {measure: {runner.name: refusal(runner, error) for runner in runners} for measure in measures}
         for measure, results in speeds.items():
             if section in BUILT_IN:
-                results[FASTEST] = _fastest_peer(results)
+                results[FASTEST] = fastest_peer(results)
             for name in results.keys() & BASELINES:
                 if results[name].status == "ok":  # It stands as the peer, but its faults are ours.
                     results[name] = replace(results[name], ours=False, default=False)
@@ -73,8 +73,3 @@ def _rehearse(call: Call) -> None:
     with call.context():
         backward()
         backward()
-
-
-def _fastest_peer(results: Results) -> Result:
-    values = [result.value for result in results.values() if not result.ours and result.value is not None]
-    return Result(False, value=max(values)) if values else Result(False, "skipped", reason="no peer could run")

@@ -1,0 +1,1 @@
+"""`warpwave bench decode`: a few queries against a long cache, timed inside graphs."""
