@@ -74,3 +74,21 @@ def backend(request):
     if request.param != "reference" and not HAS_TRITON:
         pytest.skip("needs Triton")
     return request.param
+
+
+@pytest.fixture
+def launched(device, monkeypatch):
+    """The names of the kernels that have run, in order."""
+    from warpwave.runtime import queues  # After TRITON_INTERPRET is set.
+
+    names, kind = [], type(queues.queue_of(torch.empty(0, device=device).device))
+    bind = kind.bind
+
+    def recording(queue, launch):
+        run = bind(queue, launch)
+        return lambda *args: (names.append(launch.kernel.fn.__name__), run(*args))[1]
+
+    monkeypatch.setattr(kind, "bind", recording)
+    queues.forget()
+    yield names
+    queues.forget()

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -32,3 +33,15 @@ def kernel_backend(backend):
     if backend == "reference":
         pytest.skip("concerns kernels")
     return backend
+
+
+@pytest.fixture
+def set_multiprocessors(device, monkeypatch):
+    """Plan as for a GPU of this size, which sets how many workers share the keys."""
+    queue = queues.queue_of(torch.empty(0, device=device).device)
+
+    def resize(units):
+        monkeypatch.setattr(queue, "target", dataclasses.replace(queue.target, units=units))
+        queues.forget()
+
+    return resize

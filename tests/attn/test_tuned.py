@@ -132,11 +132,11 @@ def test_a_compiled_call_runs_on_them_and_the_file_is_read_once(x, monkeypatch):
     plans, make_plan = [], execute.make_plan
     monkeypatch.setattr(execute, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
     attend = torch.compile(lambda x: ww.attention(x, x, x, backend="portable"), fullgraph=True, backend="aot_eager")
-    outs = [attend(x), attend(x), ww.attention(x[:, :9], x, x, backend="portable")]
+    outs = [attend(x), attend(x), ww.attention(x[:, :19], x, x, backend="portable")]
     assert len(reads) == 1
     assert {plan.tiles["forward"] for plan in plans} == {OURS._replace(source=tuned.SOURCE)}
     torch.testing.assert_close(outs[1], ww.attention(x, x, x, backend="reference"), atol=2e-3, rtol=2e-3)
 
 
 def test_every_field_of_tiles_is_tuned_or_does_nothing_to_plain_attention():
-    assert {*Tiles._fields} - {"registers", "source"} == tuned.VALUES.keys()
+    assert {*Tiles._fields} - {"registers", "resident", "source"} == tuned.VALUES.keys()

@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from warpwave.attn import plan
+from warpwave.runtime import queues
+
 pytest.importorskip("transformers")
 
 
@@ -14,7 +17,11 @@ def exact_convolutions(monkeypatch):
 def backend(backend, monkeypatch):
     """Each backend in turn, forced on every attention call that a model makes."""
     monkeypatch.setenv("WARPWAVE_BACKEND", backend)
-    return backend
+    if backend == "hopper":  # The variable is only a limit, and few queries would go to the decode kernel of portable.
+        monkeypatch.setattr(plan, "FEW_QUERIES", 0)
+    queues.forget()
+    yield backend
+    queues.forget()
 
 
 @pytest.fixture

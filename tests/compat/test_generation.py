@@ -31,6 +31,18 @@ def test_every_backend_generates(device, backend):
     assert_steps_match_eager(model, prompt(True, device, length=6), backend, steps=2, cache_implementation="static")
 
 
+@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+def test_every_step_after_the_prompt_takes_the_decode_kernel(family, cache, padded, device, backend, launched):
+    layers = 1 if family == "llama" else LAYERS
+    model, inputs = build(family, device, num_hidden_layers=layers), prompt(padded, device, length=17)
+    assert_steps_match_eager(model, inputs, backend, steps=3, cache_implementation=cache)
+    kernels = [name for name in launched if name.startswith("portable")]
+    assert kernels == ["portable_forward"] * layers + ["portable_decode"] * 2 * layers
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation_outgrows_the_window(cache, device, quick_backend):
     inputs = prompt(False, device, length=2)

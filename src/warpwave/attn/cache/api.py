@@ -1,6 +1,5 @@
 """`cached_attention`. It puts the arguments in one form, and stays traceable by `torch.compile`."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,8 @@ from warpwave.attn.mods.block_mask import BlockMask
 from warpwave.attn.problem import Options
 from warpwave.attn.rotary import Rotary, require_rotary
 from warpwave.layers.eager import unobserved
+
+_CAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def cached_attention(
@@ -73,8 +74,8 @@ def cached_attention(
     q, _, _, options = normalise(q, q, q, "bshd", causal, "bottom_right", window, None, deterministic, backend)
     result_dtype = q.dtype
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
-        dtype = q.dtype if k_cache.element_size() == 1 else k_cache.dtype  # A cache is too large to convert.
-        q, k, v = original.to(dtype), None if k is None else k.to(dtype), None if v is None else v.to(dtype)
+        dtype = k_cache.dtype if k_cache.dtype in _CAST else q.dtype  # A cache is too large to convert.
+        q, k, v = _cast(original, dtype), _cast(k, dtype), _cast(v, dtype)
     if scale is not None:
         q, scale = positive_scale(q, scale)
     if splits is not None and not 1 <= (splits := whole_number("splits", splits)) <= MAX_SPLITS:
@@ -89,14 +90,13 @@ def cached_attention(
     spans: tuple[Tensor | None, ...] = (None, None, None)
     extras: tuple[Tensor, ...] = ()
     variant, shift = options.variant, None
-    if not (mask is score_mod is None) and q.ndim == 4 and lengths.ndim == 1:
-        shift = lengths + ((0 if k is None or k.ndim < 2 else k.shape[1]) - q.shape[1])
-        shift = (
-            shift if starts is None or starts.shape != shift.shape or starts.device != shift.device else shift - starts
-        )
-        mask = _by_position(mask, shift, q.shape[1])
     if isinstance(mask, KeySpans):
         spans, mask = (mask.first, mask.end, mask.valid), None
+    if not (mask is score_mod is None) and q.ndim == 4 and lengths.ndim == 1:
+        shift = lengths + ((0 if k is None or k.ndim < 2 else k.shape[1]) - q.shape[1])
+        if starts is not None and starts.shape == shift.shape and starts.device == shift.device:
+            shift = shift - starts
+        mask = _by_position(mask, q)
     if not (alibi is softcap is sinks is mask is score_mod is None):
         variant, extras = gather(q.device, 0.0, alibi, softcap, sinks, None, mask, score_mod, shift=shift)
     options = Options(*options[:4], scale, *options[5:-2], False, variant._replace(gradients=()))
@@ -104,36 +104,38 @@ def cached_attention(
     tensors = Tensors(q, k_cache, v_cache, lengths, k, v, starts, page_table, k_scale, v_scale, cos, sin, *spans)
     if unobserved(*tensors, *extras):
         out, lse = execute.run(tensors, setting, options, extras, return_lse)
+        if k is not None:
+            torch.autograd.graph.increment_version((k_cache, v_cache))  # Autograd does not see what a kernel writes.
     else:
         out, lse = ops.call(tensors, setting, options, extras)
     out = out if out.dtype == result_dtype else out.to(result_dtype)
     return (out, lse) if return_lse else out
 
 
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if x is not None and x.dtype in _CAST and dtype in _CAST else x
+
+
 def _scale(name: str, given: Any) -> tuple[Tensor | None, float]:
     if given is None or isinstance(given, Tensor):
         return given, 1.0
     factor = real_number(name, given)
-    if not 0 < factor < math.inf:
-        raise ValueError(f"{name} is {factor}; it must be positive and finite")
+    if not 1e-30 < factor < 1e30:
+        raise ValueError(f"{name} is {factor}; it must be positive and finite (between 1e-30 and 1e30)")
     return None, factor
 
 
-def _by_position(mask: Any, shift: Tensor, queries: int) -> Any:
-    """A mask with a row for each position becomes one that the queries can use."""
-    if isinstance(mask, KeySpans) and mask.first.ndim == 2 and 0 < mask.first.shape[1] != queries:
-        if mask.first.shape != mask.end.shape or mask.first.shape[0] not in (1, len(shift)):
-            return mask  # Validation will say why.
-        rows = (shift[:, None] + torch.arange(queries, device=shift.device)).clamp(0, mask.first.shape[1] - 1)
-        first, end = (x.expand(len(shift), -1).gather(1, rows) for x in (mask.first, mask.end))
-        return KeySpans(first, end, mask.valid)
-    if (
-        isinstance(mask, Tensor)
-        and mask.dtype == torch.bool
-        and 2 <= mask.ndim <= 4
-        and mask.shape[-2] not in (1, queries)
-    ):
-        table = mask[(None,) * (4 - mask.ndim)]
-        by_b, by_h, _, by_key = (size != 1 for size in table.shape)
-        return lambda b, h, i, j: table[b if by_b else 0, h if by_h else 0, i, j if by_key else 0]
-    return mask
+def _by_position(mask: Any, q: Tensor) -> Any:
+    """A mask tensor with a row for each position becomes a function, since functions are given positions."""
+    if not isinstance(mask, Tensor) or not 2 <= mask.ndim <= 4 or mask.shape[-2] == 1 or mask.shape[-2] == q.shape[1]:
+        return mask
+    table = mask[(None,) * (4 - mask.ndim)]
+    by_b, by_h, _, by_key = (size != 1 for size in table.shape)
+    if (by_b and table.shape[0] != q.shape[0]) or (by_h and table.shape[1] != q.shape[2]):
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}; it must broadcast to "
+            f"({q.shape[0]}, {q.shape[2]}, queries or positions, keys)"
+        )
+    if mask.dtype != torch.bool or mask.device != q.device:
+        return mask  # Validation will say why not.
+    return lambda b, h, i, j: table[b if by_b else 0, h if by_h else 0, i, j if by_key else 0]

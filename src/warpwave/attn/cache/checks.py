@@ -1,4 +1,6 @@
-"""Checks that read lengths and page ids: always for CPU tensors, and on a GPU under WARPWAVE_CHECK=1."""
+"""Checks that read lengths, page ids and scales: always for CPU tensors, and on a GPU under WARPWAVE_CHECK=1."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -30,9 +32,19 @@ def check_values(problem: CacheProblem, x: Tensors) -> None:
         _check_pages(problem, x.page_table.cpu(), seen.minimum(lengths), ends)
     longest = int((ends - starts).max())
     if x.cos is not None and longest and (queries or added):
-        check_positions(len(x.cos), "token", min(int((ends - starts).min()) - queries, 0), longest - 1)
+        # A query in the left padding has a negative position, which matters only if it can see a key.
+        right, first = problem.attention.options.right, int((ends - starts)[ends > starts].min()) - queries
+        check_positions(len(x.cos), "token", min(first if right is None else max(first, -right), 0), longest - 1)
     if x.valid is not None and longest > x.valid.shape[1]:
         raise ValueError(f"mask.valid is {x.valid.shape[1]} wide, but a request has {longest} tokens")
+    if problem.spans_by_position and longest > x.first.shape[1]:
+        raise ValueError(
+            f"mask.first is {x.first.shape[1]} wide, but there are {queries} queries and a request has {longest} tokens"
+        )
+    for name, scale in (("k_scale", x.k_scale), ("v_scale", x.v_scale)):
+        for value in () if scale is None else scale.float().flatten().tolist():
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} holds {value}; a scale must be positive and finite")
     _check_limits(problem, longest)
 
 

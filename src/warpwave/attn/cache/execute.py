@@ -32,7 +32,16 @@ def run(
     problem, runner = _prepare(signatures, setting, options, backends.setting(), aligned)
     if may_read_values(x.q.device):
         check_values(problem, x)
+    if x.first is not None and problem.spans_by_position:
+        x = _with_spans_by_query(problem, x)
     return runner(x, [y.resolve_neg() for y in extras], with_lse)
+
+
+def _with_spans_by_query(problem: CacheProblem, x: Tensors) -> Tensors:
+    positions = reference.extents(problem, x)[1][:, None] + torch.arange(-x.q.shape[1], 0, device=x.q.device)
+    rows = positions.clamp_(0, x.first.shape[1] - 1)
+    first, end = (y.expand(len(rows), -1).gather(1, rows) for y in (x.first, x.end))
+    return x._replace(first=first, end=end)
 
 
 def describe(x: Tensors, setting: Setting, options: Options, extras: Sequence[Tensor]) -> CacheProblem:

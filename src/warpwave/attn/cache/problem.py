@@ -76,6 +76,11 @@ class CacheProblem:
         return self.attention.k.row
 
     @property
+    def spans_by_position(self) -> bool:
+        """Whether a `KeySpans` has a row for each position. `attention` has one for each query in any case."""
+        return self.arrays.first is not None and self.arrays.first.shape[1] != self.attention.q.row
+
+    @property
     def float8(self) -> Float8 | None:
         return FLOAT8.get(self.arrays.k_cache.dtype)
 
@@ -105,8 +110,23 @@ def validate_cached(x: Tensors, setting: Setting, options: Options, extras: tupl
             )
     capacity = x.k_cache.shape[1] * (1 if x.page_table is None else x.page_table.shape[1])
     k, v = (y._replace(shape=(batch, capacity, *y.shape[2:]), dtype=x.q.dtype) for y in (x.k_cache, x.v_cache))
-    indices = Indices(kv_lengths=x.lengths, kv_starts=x.starts, first=x.first, end=x.end, valid=x.valid)
+    first, end = _spans_by_query(x)
+    indices = Indices(kv_lengths=x.lengths, kv_starts=x.starts, first=first, end=end, valid=x.valid)
     return CacheProblem(validate(x.q, k, v, indices, options, extras), x, setting)
+
+
+def _spans_by_query(x: Tensors) -> tuple[Any, Any]:
+    """Spans with a row for each position, once the queries' rows are picked. Others stay, to be validated."""
+    batch, queries = x.q.shape[:2]
+    if x.first is None or len(x.first.shape) != 2 or x.first.shape[1] in (0, queries):
+        return x.first, x.end
+    if x.first.shape != x.end.shape or x.first.shape[0] not in (1, batch):
+        raise ValueError(
+            f"mask.first has shape {tuple(x.first.shape)} and mask.end {tuple(x.end.shape)}; "
+            f"both must be ({batch}, queries or positions)"
+        )
+    first, end = (y._replace(shape=(batch, queries), strides=(queries, 1)) for y in (x.first, x.end))
+    return first, end
 
 
 def _validate_caches(x: Tensors) -> None:

@@ -73,6 +73,9 @@ def _places(problem: CacheProblem, x: Tensors, slots: Tensor) -> tuple[Tensor, T
     return page.clamp(0, max(pages - 1, 0)).long(), slots % size, (page >= 0) & (page < pages)
 
 
-def _scales(problem: CacheProblem, x: Tensors) -> list[Tensor | float]:
+def _scales(problem: CacheProblem, x: Tensors) -> list[Tensor]:
+    """Tensors, since a GPU divides by a number as it multiplies by its reciprocal, which rounds otherwise."""
     given = zip((x.k_scale, x.v_scale), problem.setting[:2], strict=True)
-    return [factor if tensor is None else tensor.float().reshape(-1, 1) for tensor, factor in given]
+    return [
+        x.q.new_full((), factor, dtype=torch.float32) if y is None else y.float().reshape(-1, 1) for y, factor in given
+    ]
