@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ import warpwave as ww
 from warpwave.bench.decode.cases import Cache
 
 
-def cached(cache: Cache, **options: object) -> Tensor:
-    scales = {"k_scale": cache.scale, "v_scale": cache.scale}
-    return ww.cached_attention(*cache[:4], page_table=cache.page_table, **scales, **options)
+def cached(cache: Cache, **options: Any) -> Tensor:
+    q, k, v, lengths, page_table, scale = cache
+    return ww.cached_attention(q, k, v, lengths, page_table=page_table, k_scale=scale, v_scale=scale, **options)
 
 
 def uncached(cache: Cache) -> Tensor:
