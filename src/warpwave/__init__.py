@@ -8,11 +8,22 @@ if TYPE_CHECKING:
     from warpwave.attn.api import attention, explain
     from warpwave.attn.cache.api import cached_attention
     from warpwave.attn.inputs import KeySpans, Sequences
+    from warpwave.attn.merge import merge
     from warpwave.attn.mods.block_mask import block_mask
     from warpwave.attn.rotary import Rotary
 
 __version__ = "0.1.0"
-__all__ = ["KeySpans", "Rotary", "Sequences", "attention", "block_mask", "cached_attention", "explain", "masks"]
+__all__ = [
+    "KeySpans",
+    "Rotary",
+    "Sequences",
+    "attention",
+    "block_mask",
+    "cached_attention",
+    "explain",
+    "masks",
+    "merge",
+]
 
 _HOMES = {
     "KeySpans": "attn.inputs",
@@ -20,6 +31,7 @@ _HOMES = {
     "attention": "attn.api",
     "explain": "attn.api",
     "cached_attention": "attn.cache.api",
+    "merge": "attn.merge",
     "Rotary": "attn.rotary",
     "block_mask": "attn.mods.block_mask",
 }
