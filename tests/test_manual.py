@@ -20,17 +20,27 @@ def test_examples_run(page, monkeypatch):
     assert_examples_run((ROOT / page).read_text())
 
 
+def test_the_examples_of_decoding_run(monkeypatch):
+    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    assert run_examples((ROOT / "docs/decoding.md").read_text())["out"].any()
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_variants_run_on_the_default_backend_of_a_gpu():
     assert_examples_run(VARIANTS)
 
 
-def assert_examples_run(text):
+def run_examples(text):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
         assert "out" not in names or names["out"].isfinite().all()
+    return names
+
+
+def assert_examples_run(text):
+    names = run_examples(text)
     assert names["out"].any()
     assert names["q"].grad.any()
 

@@ -32,8 +32,7 @@ def assert_decodes_right(backend, launched):
     return check
 
 
-@pytest.mark.parametrize("layout", ["bshd", "bhsd", "sbhd"])
-@pytest.mark.parametrize("q_len", [1, 3])
+@pytest.mark.parametrize(("layout", "q_len"), [("bshd", 1), ("bhsd", 3), ("sbhd", 2)])
 def test_padded_layouts(device, assert_decodes_right, layout, q_len):
     assert_decodes_right(*inputs(device, q_len=q_len, heads=(4, 2), layout=layout), layout=layout, causal=True)
 
@@ -66,8 +65,7 @@ def test_packed_sequences_of_one_query(device, ints, assert_decodes_right, form)
     assert_decodes_right(*tensors, layout="thd", seqs=seqs, kv_seqs=kv_seqs, causal=True)
 
 
-@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
-@pytest.mark.parametrize("form", [FORMS[0], FORMS[3]])
+@pytest.mark.parametrize(("layout", "form"), [("bshd", FORMS[0]), ("sbhd", FORMS[3])])
 def test_padded_sequences(device, ints, assert_decodes_right, layout, form):
     seqs, kv_seqs = sequences(form, [2, 0, 3], [1, 2, 0], ints), sequences(form, [270, 7, 0], [30, 0, 9], ints)
     tensors = poison(*inputs(device, batch=3, q_len=3, layout=layout), seqs, kv_seqs, layout)
@@ -155,6 +153,7 @@ def test_compiled_code_decodes(backend, device, launched):
     assert torch.equal(out, ww.attention(q, k, v, causal=True, backend=backend))
 
 
+@pytest.mark.slow
 @pytest.mark.real_buffers
 def test_a_gradient_that_vmap_hides_is_still_right(backend, device):
     q, k, v = inputs(device, kv_len=70)

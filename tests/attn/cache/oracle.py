@@ -18,6 +18,16 @@ without_hopper = pytest.mark.parametrize("backend", ["reference", "portable"], i
 """For what concerns the decode kernel or the append alone."""
 
 
+def sampled(name, values, quick):
+    """As `without_hopper`, with each value. The kernels take those outside `quick` among the slow tests."""
+    cases = [
+        pytest.param(backend, x, marks=() if backend == "reference" or x in quick else pytest.mark.slow)
+        for backend in ("reference", "portable")
+        for x in values
+    ]
+    return pytest.mark.parametrize(("backend", name), cases, indirect=["backend"], ids=str)
+
+
 def cached_call(
     device,
     counts,
@@ -123,7 +133,7 @@ def assert_appended(before, after):
                 wanted[at] = bits(quantised(new, scale, cache.dtype) if cache.dtype in FLOAT8 else new)
                 continue
             wanted[at], real = bits(cache)[at], slice(max(start - length, 0), None)
-            exact = rotated(new.double(), length - start, before["rotary"])[real]
+            exact = rotated(new.double()[real], max(length - start, 0), before["rotary"])
             found = wanted[at].view(cache.dtype).double()[real] * scale
             kind, steps = torch.finfo(cache.dtype), 1 + (cache.dtype != new.dtype)
             step = max(kind.eps, 1e-6) * (exact.abs() + kind.smallest_normal * scale) * steps

@@ -14,6 +14,7 @@ from tests.attn.cache.oracle import (
     copied,
     places,
     same_bits,
+    sampled,
     without_hopper,
 )
 from tests.attn.oracle import assert_within_contract, eager, random_qkv
@@ -21,8 +22,7 @@ from tests.attn.variants import rotary_tables
 from warpwave.attn.cache import execute
 
 
-@without_hopper
-@pytest.mark.parametrize("positions", ["none", "alibi", "halves", "interleaved"])
+@sampled("positions", ["none", "alibi", "halves", "interleaved"], ["alibi", "interleaved"])
 def test_prefill_then_token_by_token_equals_one_causal_call(backend, device, positions):
     options = {} if positions == "none" else {"alibi": torch.tensor([0.5, 0.1], device=device)}
     if positions in ("halves", "interleaved"):

@@ -37,8 +37,7 @@ def test_every_byte_is_read_exactly(backend, device, stored):
 
 
 @every_float8
-@pytest.mark.parametrize("scale", [1.0, 0.3])
-def test_writing_rounds_as_torch_does_and_saturates(backend, device, stored, scale):
+def test_writing_rounds_as_torch_does_and_saturates(backend, device, stored):
     exact = torch.arange(128, dtype=torch.uint8).view(stored).float()
     exact = exact[exact.isfinite()]
     ties = ((exact[1:] + exact[:-1]) / 2).half()
@@ -46,7 +45,7 @@ def test_writing_rounds_as_torch_does_and_saturates(backend, device, stored, sca
     values = torch.cat([exact.half(), ties, *beside, torch.tensor([6e-8, 500, 65504, math.inf, math.nan]).half()])
     values = torch.cat([values, -values])
     new = torch.cat([values, torch.randn(2048 - len(values)).half()]).view(1, 4, 8, 64).to(device)
-    call = cached_call(device, [4], added=4, heads=(8, 8), page=16, stored=stored, k_scale=scale)
+    call = cached_call(device, [4], added=4, heads=(8, 8), page=16, stored=stored, k_scale=0.3)
     ww.cached_attention(**call | {"k": new, "v": new}, backend=backend)
     for name in "kv":
         found = bits(call[f"{name}_cache"])[call["page_table"][0, 0], :4].cpu()

@@ -8,7 +8,7 @@ import torch
 import warpwave as ww
 from tests.attn.cache.oracle import assert_cached_right, cached_call, without_hopper
 from tests.attn.oracle import Blocks
-from tests.attn.variants import close_to, rotary_tables, wavy
+from tests.attn.variants import close_to, rotary_tables, thinned, wavy
 
 
 def strided(b, h, q_idx, kv_idx):
@@ -110,7 +110,9 @@ def test_key_spans(backend, device, rows):
     spans, valid = (position // 149 * 149 - 70, position - 1), torch.rand(2, 300, device=device) < 0.7
     meant = ww.KeySpans(*(last_rows(x, counts, 3) for x in spans), valid)
     mask = meant if rows == "queries" else ww.KeySpans(*spans, valid)
-    assert_cached_right(cached_call(device, counts, queries=3, heads=(2, 1), mask=mask), backend, mask=meant)
+    for deterministic in (False, True):
+        call = cached_call(device, counts, queries=3, heads=(2, 1), mask=mask, deterministic=deterministic)
+        assert_cached_right(call, backend, mask=meant)
 
 
 def chunk_options(name, device):
@@ -128,7 +130,7 @@ def chunk_options(name, device):
 CHUNKS = ["contiguous", "pages", "window", "window, contiguous", "float8", "everything"]
 
 
-@pytest.mark.parametrize("name", CHUNKS)
+@thinned("name", CHUNKS, interpreter=["contiguous", "window", "float8", "everything"])
 def test_a_long_chunk_takes_the_forward_of_training(backend, device, launched, name):
     options = chunk_options(name, device)
     counts = [450 if "window" in options else 140, 50]

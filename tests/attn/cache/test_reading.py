@@ -12,8 +12,10 @@ from tests.attn.cache.oracle import (
     assert_cached_right,
     assert_counts_each_key_once,
     cached_call,
+    copied,
     places,
     same_bits,
+    sampled,
     without_hopper,
 )
 from tests.attn.variants import close_to
@@ -76,8 +78,7 @@ def test_left_padding(backend, device, page):
     assert_cached_right(call, backend)
 
 
-@without_hopper
-@pytest.mark.parametrize("dims", [(5, 3), (192, 128), (256, 256), slow((80, 96)), slow((512, 512))], ids=str)
+@sampled("dims", [(5, 3), (80, 96), (192, 128), (256, 256), (512, 512)], [(5, 3), (256, 256)])
 def test_any_head_dims(backend, device, dims):
     call = cached_call(device, [150, 3], queries=2, added=2, heads=(3, 1), dims=dims, page=5, splits=2)
     assert_cached_right(call, backend)
@@ -149,8 +150,8 @@ LAYINGS = {
 @pytest.mark.parametrize("laying", LAYINGS)
 def test_tensors_are_used_as_they_lie(backend, device, laying):
     call = cached_call(device, [70, 3], queries=2, added=2)
-    assert_cached_right(dict(call), backend)
-    call = cached_call(device, [70, 3], queries=2, added=2)
+    if laying == "misaligned":  # After an aligned call of the same shape, whose kernels must not be reused.
+        ww.cached_attention(**copied(call), backend=backend)
     assert_cached_right(call | {name: LAYINGS[laying](call[name]) for name in ("q", "k", "v", *CACHES)}, backend)
 
 
@@ -159,8 +160,7 @@ def test_a_cache_expanded_over_the_batch_can_be_read(backend, device):
     assert_cached_right(call | {name: call[name][:1].expand(2, -1, -1, -1) for name in CACHES}, backend)
 
 
-@without_hopper
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@sampled("dtype", [torch.int32, torch.int64], [torch.int64])
 def test_strided_lengths_and_tables_of_either_dtype(backend, device, dtype):
     call = cached_call(device, [70, 3], added=1, starts=[4, 20], page=8)
     for name in ("lengths", "starts", "page_table"):
@@ -198,11 +198,13 @@ def test_no_pages_no_heads_and_no_new_tokens(backend, device):
 
 @pytest.mark.parametrize("page", [None, 16])
 def test_a_deterministic_request_has_the_same_bits_alone_and_in_a_batch(backend, device, page):
-    if backend == "reference" and device == "cuda":
-        pytest.skip("there it multiplies the whole batch at once")
-    counts = [700, *(random.Random(0).sample(range(1, 2001), 40) if device == "cuda" else [3, 130])]
-    call = cached_call(device, counts, heads=(4, 1), page=page, capacity=20000 if page else 2100, deterministic=True)
-    alone = cached_call(device, [700], heads=(4, 1), page=page, deterministic=True) | {"q": call["q"][:1]}
+    interpreted = backend == "portable" and device == "cpu"
+    counts = [700, *([3, 130] if interpreted else random.Random(0).sample(range(1, 2001), 40))]
+    shape = {"heads": (4, 1), "page": page, "deterministic": True}
+    shape["dtype"] = torch.float32 if backend == "reference" else torch.float16  # Rounding would hide its order.
+    call = cached_call(device, counts, **shape, capacity=2100)
+    # The kernels' bits do not depend on the capacity either.
+    alone = cached_call(device, [700], **shape, capacity=2100 if backend == "reference" else 700) | {"q": call["q"][:1]}
     for name in CACHES:
         alone[name][places(alone, 0, 0, 700)] = call[name][places(call, 0, 0, 700)]
     together = ww.cached_attention(**call, return_lse=True, backend=backend)

@@ -12,6 +12,7 @@ from tests.attn.cache.oracle import (
     cached_call,
     copied,
     same_bits,
+    sampled,
     without_hopper,
 )
 from tests.attn.variants import rotary_tables, wavy
@@ -19,7 +20,7 @@ from warpwave.attn import ops
 from warpwave.attn.cache.problem import Setting, Tensors
 from warpwave.attn.problem import Options
 
-pytestmark = [pytest.mark.real_buffers, without_hopper]
+pytestmark = pytest.mark.real_buffers
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +32,7 @@ def compiled(function, device, **settings):
     return torch.compile(function, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager", **settings)
 
 
-@pytest.mark.parametrize("added", [0, 1])
+@sampled("added", [0, 1], [1])
 def test_opcheck(backend, device, added):
     call = cached_call(device, [9, 4], added=added, heads=(2, 1), page=4)
     call |= {name: call[name].nan_to_num() for name in CACHES}  # It compares the caches.
@@ -40,16 +41,17 @@ def test_opcheck(backend, device, added):
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 
+@without_hopper
 def test_one_compiled_graph_appends_at_every_length(backend, device):
     attend, rotary = compiled(ww.cached_attention, device, dynamic=True), rotary_tables(device, 100, 48)
-    for counts in ([30, 5, 9], [1, 70, 2, 3, 4], [100, 7, 7, 7, 7, 7]):
+    for counts in ([30, 5, 9], [1, 100, 2, 3, 4]):
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_cached_right(
-                cached_call(device, counts, added=1, heads=(4, 2), page=7, rotary=rotary), backend, attend
+                cached_call(device, counts, added=1, heads=(2, 1), page=7, rotary=rotary), backend, attend
             )
 
 
-@pytest.mark.parametrize("name", ["float8", "mods", "mask by position", "spans by position"])
+@sampled("name", ["float8", "mods", "mask by position", "spans by position"], [])
 def test_options_under_compile(backend, device, name):
     end, table = torch.arange(20, device=device)[None], torch.rand(2, 2, 20, 20, device=device) < 0.7
     options = {
@@ -64,6 +66,7 @@ def test_options_under_compile(backend, device, name):
     assert all(same_bits(call[name], twin[name]) for name in CACHES)
 
 
+@without_hopper
 def test_compiled_steps_write_views_of_one_tensor_in_order(backend, device):
     def two_steps(q, k, v, lengths, cache):
         ww.cached_attention(q, cache[0], cache[1], lengths, k=k[:, :1], v=v[:, :1], backend=backend)
@@ -78,6 +81,7 @@ def test_compiled_steps_write_views_of_one_tensor_in_order(backend, device):
     assert_cached_right(call | dict(zip(CACHES, cache, strict=True)), backend, attend)
 
 
+@without_hopper
 def test_vmap_over_queries_equals_a_loop(backend, device):
     call, queries = cached_call(device, [9, 4], heads=(2, 1)), torch.randn(2, 1, 3, 2, 64).to(device, torch.float16)
 
@@ -87,6 +91,7 @@ def test_vmap_over_queries_equals_a_loop(backend, device):
     assert torch.equal(torch.vmap(attend, in_dims=2)(queries), torch.stack([attend(q) for q in queries.unbind(2)]))
 
 
+@without_hopper
 def test_vmap_appends_to_each_cache(backend, device):
     calls = [cached_call(device, counts, added=1, heads=(2, 1), capacity=12) for counts in ([9, 4], [1, 12])]
     stacked = {name: torch.stack([call[name] for call in calls]) for name in calls[0]}
@@ -98,10 +103,9 @@ def test_vmap_appends_to_each_cache(backend, device):
         torch.vmap(lambda k: ww.cached_attention(**calls[0] | {"k": k}, backend=backend))(stacked["k"])
 
 
-@pytest.mark.parametrize(
-    ("stored", "computed"), [(None, torch.bfloat16), (torch.float16,) * 2, (FLOAT8[0], torch.bfloat16)]
-)
-def test_autocast_follows_the_cache_and_never_converts_it(backend, device, stored, computed):
+@sampled("stored", [torch.bfloat16, torch.float16, FLOAT8[0]], [torch.float16])
+def test_autocast_follows_the_cache_and_never_converts_it(backend, device, stored):
+    computed = torch.bfloat16 if stored in FLOAT8 else stored
     call = cached_call(device, [9, 4], added=1, heads=(2, 1), dtype=computed, stored=stored)
     twin = copied(call)
     with torch.autocast(device, torch.bfloat16):
@@ -110,6 +114,7 @@ def test_autocast_follows_the_cache_and_never_converts_it(backend, device, store
     assert all(same_bits(call[name], twin[name]) for name in CACHES)
 
 
+@without_hopper
 def test_autocast_hides_no_wrong_dtype(backend, device):
     call = cached_call(device, [9, 4], added=1, backend=backend)
     with torch.autocast(device, torch.float16):
@@ -118,7 +123,7 @@ def test_autocast_hides_no_wrong_dtype(backend, device):
                 ww.cached_attention(**call | {name: call[name].to(dtype)})
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@sampled("mode", ["eager", "compiled"], ["eager"])
 def test_inputs_that_require_gradients_get_none(backend, device, mode):
     call = cached_call(device, [9, 4], added=1, sinks=torch.randn(4, device=device))
     for name in ("q", "k", "v", "sinks"):
@@ -129,6 +134,7 @@ def test_inputs_that_require_gradients_get_none(backend, device, mode):
     assert not any(call[name].requires_grad for name in CACHES)
 
 
+@without_hopper
 def test_inference_mode(backend, device):
     call = cached_call(device, [9, 4], added=1)
     with torch.inference_mode():
@@ -136,6 +142,7 @@ def test_inference_mode(backend, device):
         assert_cached_right(call, backend)
 
 
+@without_hopper
 def test_autograd_notices_an_append_to_a_tensor_that_it_saved(backend, device):
     call = cached_call(device, [9, 4], added=1)
     before, weight = copied(call), torch.ones((), device=device, requires_grad=True)

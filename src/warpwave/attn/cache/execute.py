@@ -13,7 +13,6 @@ from warpwave.attn.cache.checks import check_values
 from warpwave.attn.cache.problem import CacheProblem, Setting, Tensors, validate_cached
 from warpwave.attn.plan import Decode, Plan
 from warpwave.attn.problem import Indices, Options
-from warpwave.attn.reference import Reference
 from warpwave.layers.rotary.problem import check_tables
 from warpwave.layers.rows import may_read_values
 from warpwave.runtime import backends, queues
@@ -99,4 +98,4 @@ def indices_of(problem: CacheProblem, x: Tensors) -> Indices:
 def _in_torch(problem: CacheProblem, x: Tensors, extras: Sequence[Tensor], with_lse: bool) -> tuple[Tensor, Tensor]:
     q = reference.append(problem, x)
     k, v = (x.k_cache, x.v_cache) if problem.attention.empty else reference.gather(problem, x)
-    return Reference(problem.attention).forward(q, k, v, indices_of(problem, x), extras, with_lse)
+    return reference.attend(problem.attention, q, k, v, indices_of(problem, x), extras)

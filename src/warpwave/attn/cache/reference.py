@@ -1,9 +1,15 @@
 """Appending to a cache and reading one, in plain PyTorch, with nothing read on the host."""
 
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from warpwave.attn.cache.problem import CacheProblem, Tensors
+from warpwave.attn.problem import Indices, Problem
+from warpwave.attn.reference import Reference
 from warpwave.layers.rotary.problem import Setting
 from warpwave.layers.rotary.reference import turned
 
@@ -58,6 +64,33 @@ def gather(problem: CacheProblem, x: Tensors) -> tuple[Tensor, Tensor]:
         )
         results.append(found.masked_fill_(~real[:, :, None, None], 0))
     return results[0], results[1]
+
+
+def attend(
+    problem: Problem, q: Tensor, k: Tensor, v: Tensor, indices: Indices, extras: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Under `deterministic` a request at a time, since the order of a sum follows the longest in a batch."""
+    if problem.empty or not problem.options.deterministic:
+        return Reference(problem).forward(q, k, v, indices, extras, True)
+    results = []
+    for b in range(problem.sequences):
+        own = [y if y is None else y[b % len(y), None] for y in (q, k, v, *indices)]
+        results.append(_OneRequest(problem, b).forward(own[0], own[1], own[2], Indices(*own[3:]), extras, True))
+    out, lse = map(torch.cat, zip(*results, strict=True))
+    return out, lse
+
+
+class _OneRequest(Reference):
+    """A batch of one, whose mods get the request's number in the whole batch."""
+
+    def __init__(self, problem: Problem, number: int) -> None:
+        q, k, v = (shape._replace(batch=1) for shape in (problem.q, problem.k, problem.v))
+        super().__init__(dataclasses.replace(problem, q=q, k=k, v=v, sequences=1))
+        self._number = number
+
+    def _blocks(self, q: Tensor, k: Tensor, mask: Any, extras: Sequence[Tensor], *others: Tensor) -> Iterator[Any]:
+        queries = mask.queries._replace(sequence=mask.queries.sequence + self._number)
+        return super()._blocks(q, k, mask._replace(queries=queries), extras, *others)
 
 
 def _upto(count: int, like: Tensor) -> Tensor:
