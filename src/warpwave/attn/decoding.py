@@ -67,6 +67,8 @@ class Decoder:
         if stream is None:
             with torch.cuda.device(self._device):
                 return self.forward(q, k, v, indices, extras, with_lse, paging)
+        if q.data_ptr() % 16:
+            q = aligned(q)
         if self._copies:
             if (k.data_ptr() | v.data_ptr()) % 16:
                 k, v = (aligned(x) if x.data_ptr() % 16 else x for x in (k, v))

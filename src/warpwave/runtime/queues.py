@@ -57,7 +57,7 @@ def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) 
     quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type != "cuda" or quick is None:
         return functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    return functools.partial(quick, shape, contiguous_strides(shape), dtype)
+    return functools.partial(quick, tuple(shape), contiguous_strides(shape), dtype)
 
 
 class _Thread(threading.local):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warpwave.attn.cache.problem import CacheProblem
 from warpwave.attn.operands import cdiv, tile_width
@@ -62,7 +63,7 @@ def append_launch(problem: CacheProblem, store: Store, target: Target) -> Launch
     angles = ((0, 0, 0, 0), 0) if x.cos is None else ((*x.cos.strides, *x.sin.strides), x.cos.shape[0])
     each = queries.count * queries.runs + new.count * new.runs
     values = (strides, queries, new, *angles, paging, problem.capacity, each)
-    return Launch(append_tokens, q.batch * each, values, spec, {"num_warps": 4})
+    return Launch(append_tokens, q.batch * each, values, spec, {"num_warps": 4} | spec.options())
 
 
 @triton.jit(do_not_specialize_on_alignment=range(3, 13))
@@ -91,6 +92,9 @@ def append_tokens(
     SPEC: tl.constexpr,
 ) -> None:
     """Turn some heads of one query, or write those of one new token."""
+    if SPEC.early:
+        gdc_wait()
+        gdc_launch_dependents()
     request, number = tl.program_id(0) // each, tl.program_id(0) % each
     _start, count = pages.extent(lengths, starts, request, paging.added, capacity)
     angles = Angles(cos, sin, angle_strides, angle_rows)
@@ -113,7 +117,7 @@ def append_tokens(
         if where.real:
             x = _read(k, strides[1], request, token, head, new, count, angles, SPEC.qk_dim, SPEC.qk_width, SPEC)
             _write(k_cache, paging.k_strides, where, head, new.heads, x, k_scale, paging.k_scale, SPEC.qk_dim, SPEC)
-            y = _read(v, strides[2], request, token, head, new, count, None, SPEC.v_dim, SPEC.v_width, SPEC)
+            y = _read(v, strides[2], request, token, head, new, count, angles, SPEC.v_dim, SPEC.v_width, SPEC, False)
             _write(v_cache, paging.v_strides, where, head, new.heads, y, v_scale, paging.v_scale, SPEC.v_dim, SPEC)
 
 
@@ -130,13 +134,14 @@ def _read(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     SPEC: tl.constexpr,
+    TURNED: tl.constexpr = True,
 ) -> tl.tensor:
-    """[heads, WIDTH] of one of the last tokens of a request that has `count`, turned if there are angles."""
+    """[heads, WIDTH] of one of the last tokens of a request that has `count`."""
     rows = x + request.to(tl.int64) * strides.batch + token.to(tl.int64) * strides.row
     rows += head[:, None].to(tl.int64) * strides.head
     column, real = tl.arange(0, WIDTH)[None, :], head[:, None] < tokens.heads
     found = tl.load(rows + column.to(tl.int64) * strides.dim, mask=real & (column < DIM), other=0.0)
-    if angles is not None and SPEC.pairs > 0:
+    if TURNED and SPEC.pairs > 0:
         if SPEC.interleaved:
             leads, pair, other = column % 2 == 0, column // 2, column ^ 1
         else:

@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warpwave.attn.operands import Sizes, Strides
+from warpwave.attn.portable import prefetch
 from warpwave.attn.tiles import float8, pages, products, schedule, scores, sequence, shares, softmax, variation
 from warpwave.attn.tiles.pages import Paging
 from warpwave.attn.tiles.scores import Spans
@@ -16,7 +17,7 @@ from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 from warpwave.layers.layout import Axes
 
 
-@triton.jit(do_not_specialize_on_alignment=range(5, 18))
+@triton.jit(do_not_specialize_on_alignment=range(6, 18))
 def portable_decode(
     keys: tl.tensor,
     values: tl.tensor,
@@ -47,14 +48,18 @@ def portable_decode(
     SPEC: tl.constexpr,
 ) -> None:
     """Attend to one worker's share of the keys. A whole request gets its results, and a piece goes to `scratch`."""
-    if SPEC.early:
-        gdc_wait()
-        gdc_launch_dependents()
     rest, kv_head = schedule.divide(tl.program_id(0), sharing.kv_heads)  # Neighbours read neighbouring memory.
     worker, first_tile = schedule.divide(rest, sharing.tiles)
     spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
     given = Given(q_cu_seqlens, q_lengths, q_starts, sizes.q_rows)
     batch = Batch(given, Given(kv_cu_seqlens, kv_lengths, kv_starts, sizes.kv_rows), spans, paging.added)
+    if SPEC.early:
+        if SPEC.warm:
+            prefetch.first_blocks(
+                keys, values, page_table, paging, queries, q_strides, worker, kv_head, batch, sharing, sizes, SPEC
+            )
+        gdc_wait()
+        gdc_launch_dependents()
     number, skipped, own, share = shares.share_of(worker, batch, sharing, sizes, SPEC)
     lists = (kv_head == 0) & (first_tile == 0)
     if lists & (sharing.by_request == 0):
@@ -66,7 +71,7 @@ def portable_decode(
         blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sizes.group.value
         taken = tl.minimum(blocks - skipped, own)
         # A packed request with more queries than the rest has no room for pieces, and its first worker does it all.
-        whole = (taken == blocks) | (rows > sharing.rows)
+        whole = (taken == blocks) | (rows > sharing.rows.value)
         if lists & (skipped == 0):
             count = tl.where(whole, 0, 1 + tl.cdiv(blocks - taken, share))
             cut = Cut(count, worker, tile.batch, tile.q_start, tile.q_len)
@@ -123,7 +128,10 @@ def _load_queries(
     offset += head.to(tl.int64) * strides.head
     column = tl.arange(0, SPEC.qk_width)[None, :]
     wanted = (q_idx < tile.q_len)[:, None] & (column < SPEC.qk_dim)
-    return tl.load(queries + offset[:, None] + column.to(tl.int64) * strides.dim, mask=wanted, other=0.0)
+    if SPEC.q_unit:
+        return tl.load(queries + offset[:, None] * SPEC.q_unit + column, mask=wanted, other=0.0)
+    else:
+        return tl.load(queries + offset[:, None] + column.to(tl.int64) * strides.dim, mask=wanted, other=0.0)
 
 
 @triton.jit
@@ -149,6 +157,8 @@ def _sweep(
     state = Softmax(tl.full([SPEC.block_q], softmax.floor(SPEC), tl.float32), tl.zeros([SPEC.block_q], tl.float32))
     acc = tl.zeros([SPEC.block_q, SPEC.v_width], tl.float32)
     kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
+    if SPEC.early and page_table is not None:
+        prefetch.page_ids(page_table, paging, tile, begin, stop, SPEC)
     # Pages are looked up a turn ahead, or Triton would spend a stage of the loop on it.
     upcoming = _pages_of(page_table, paging, tile, begin, SPEC)
     for block in range(begin, stop):
@@ -215,12 +225,17 @@ def merge_pieces(
     SPEC: tl.constexpr,
 ) -> None:
     """Merge `SPEC.block_q` columns of one row of a cut request, `SPEC.block_kv` pieces at a time and in their order."""
-    if SPEC.early:
-        gdc_wait()
     RUNS: tl.constexpr = (SPEC.v_dim + SPEC.block_q - 1) // SPEC.block_q
     column = tl.program_id(0) % RUNS * SPEC.block_q + tl.arange(0, SPEC.block_q)
     rest, kv_head = schedule.divide(tl.program_id(0) // RUNS, sharing.kv_heads)
-    row, cut = rest % sharing.rows, shares.read_cut(scratch, rest // sharing.rows, sharing)
+    entry, row = schedule.divide(rest, sharing.rows)
+    if SPEC.early:
+        if SPEC.left:
+            gdc_launch_dependents()
+        gdc_wait()
+        if SPEC.right:
+            gdc_launch_dependents()
+    cut = shares.read_cut(scratch, entry, sharing)
     if (cut.pieces == 0) | (row >= cut.q_len * sizes.group.value):
         return
     state = Softmax(tl.full([1], softmax.floor(SPEC), tl.float32), tl.zeros([1], tl.float32))
@@ -228,9 +243,9 @@ def merge_pieces(
     for base in range(0, cut.pieces, SPEC.block_kv):
         n = base + tl.arange(0, SPEC.block_kv)
         at, real = shares.piece(scratch, cut.worker + n, n == 0, kv_head, row, sharing, SPEC), n < cut.pieces
+        values = tl.load(at[:, None] + column[None, :], mask=real[:, None], other=0.0)
         maxima = tl.load(at + SPEC.v_width, mask=real, other=softmax.floor(SPEC))
         sums = tl.load(at + SPEC.v_width + 1, mask=real, other=0.0)
-        values = tl.load(at[:, None] + column[None, :], mask=real[:, None], other=0.0)
         state, weights, rescale = softmax.merge(state, Softmax(maxima, sums), SPEC.unbounded)
         acc = acc * rescale[:, None] + tl.sum(values * weights[:, None], axis=0)[None, :]
     q_idx, member = schedule.divide(row + tl.zeros([1], tl.int32), sizes.group)

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from warpwave.attn import operands
-from warpwave.attn.operands import Divisor, Spec, cdiv
+from warpwave.attn.operands import Divisor, Sizes, Spec, Strides, cdiv
 from warpwave.attn.plan import Plan
 from warpwave.attn.portable.decode import merge_pieces, portable_decode
 from warpwave.attn.portable.launches import compiler_options, fitted
-from warpwave.attn.problem import Problem
+from warpwave.attn.problem import NO_INDICES, Problem
 from warpwave.attn.tiles.pages import Store, StoreSpec
 from warpwave.attn.tiles.shares import CUT_WIDTH, Sharing
 from warpwave.attn.tiles.variation import varied
 from warpwave.attn.tuning import Tiles
-from warpwave.layers.layout import axes
+from warpwave.layers.layout import Axes, axes
 from warpwave.runtime.launch import Launch
 from warpwave.runtime.target import Target
 
@@ -24,9 +24,10 @@ _INVARIANT_PIECES, _INVARIANT_KEYS = 32, 512  # Under `deterministic`: at most t
 
 @dataclasses.dataclass(frozen=True)
 class DecodeSpec(StoreSpec, Spec):
+    q_unit: int = 0  # as `cache_unit`
+    warm: int = 0  # keys of its share that a program prefetches, if it starts `early`
     packed: bool = False
     cached: bool = False  # whether the lengths are those of `cached_attention`, which count the left padding
-    early: bool = False  # whether a launch may start while the one before it ends
 
 
 class Launches(NamedTuple):
@@ -35,38 +36,63 @@ class Launches(NamedTuple):
     scratch: int  # float32 elements
 
 
+X = {
+    "pdl": True,
+    "merge": True,
+    "before": False,
+    "after": True,
+    "warm": 2,
+    "align": True,
+    "mw": 1,
+    "me": 1024,
+    "mp": 64,
+}
+
+
 def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Store, splits: int | None) -> Launches:
     tiles, target, layout = plan.tiles["decode"], plan.target, problem.options.layout
     out_strides = operands.new_strides(problem, problem.out)
     common = fitted(operands.spec_of(problem, tiles, [out_strides]), tiles, target)
     common, numbers = varied(problem, target, dataclasses.replace(common, wide=False), of_keys=False)
     fields, paging = store.lowered(layout, target)
-    early = target.takes_ptx and int(target.arch[2:]) >= 90
-    spec = DecodeSpec(**vars(common), **fields, packed=problem.packed, cached=store.added is not None, early=early)
-    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width), operands.sizes_of(problem)
-    entries = sharing.requests if sharing.by_request else sharing.workers
-
-    values = (axes(layout, q_strides, no_batch=0), out_strides, operands.span_strides(problem), paging, numbers)
-    grid, more = sharing.workers * sharing.tiles.value * problem.k.head, {"launch_pdl": True} if early else {}
-    if max(grid, entries * problem.k.head * sharing.rows * cdiv(spec.v_dim, 32)) > 2**30:
-        raise NotImplementedError(f"this call has {grid} tiles, which with their merges pass the limit of 2**30")
-    options = compiler_options(tiles, target) | more | ({"maxnreg": tiles.registers} if tiles.registers else {})
-    decode = Launch(portable_decode, grid, (*values, sizes, sharing), spec, options)
-    scratch = sharing.entries_at + entries * CUT_WIDTH.value
-    if sharing.each == 1 or sharing.workers == 1:
-        return Launches(decode, None, scratch)
-
-    # Many pieces are merged by many programs, a few columns each.
-    columns = min(32 if (sharing.each or sharing.workers // sharing.requests) > 32 else 128, spec.v_width)
-    plain = {
-        name: getattr(spec, name) for name in ("v_dim", "v_width", "unit", "additive", "scaled", "unbounded", "sinks")
-    }
-    merging = DecodeSpec(
-        columns, 4096 // columns, 1, qk_dim=0, qk_width=0, left=False, right=False, wide=False, early=early, **plain
+    in_units = operands.strides_of(problem, problem.q, q_strides)
+    # Only the lengths of a cache are read in a way that is safe before the launch ahead has ended.
+    guessable = problem.indices.first is None and (store.added is not None or problem.indices == NO_INDICES)
+    spec = DecodeSpec(
+        **vars(common),
+        **fields,
+        q_unit=common.unit if in_units else 0,
+        packed=problem.packed,
+        cached=store.added is not None,
+        warm=X["warm"] * tiles.block_kv * bool(guessable and in_units and fields["cache_unit"]),
     )
-    grid = entries * problem.k.head * sharing.rows * cdiv(spec.v_dim, columns)
-    merge = Launch(merge_pieces, grid, (out_strides, sizes, sharing), merging, {"num_warps": 4, "num_stages": 1} | more)
-    return Launches(decode, merge, scratch)
+    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width), operands.sizes_of(problem)
+    q = Axes(*in_units, 1) if in_units else axes(layout, q_strides, no_batch=0)
+    values = (q, out_strides, operands.span_strides(problem), paging, numbers, sizes, sharing)
+    options = (
+        compiler_options(tiles, target) | spec.options() | ({"maxnreg": tiles.registers} if tiles.registers else {})
+    )
+    decode = Launch(portable_decode, sharing.workers * sharing.tiles.value * problem.k.head, values, spec, options)
+    entries = sharing.requests if sharing.by_request else sharing.workers
+    merge = None
+    if sharing.each != 1 and sharing.workers != 1 and X["merge"]:
+        merge = _merge(problem, spec, entries, (out_strides, sizes, sharing))
+    if (most := max(decode.grid, merge.grid if merge else 0, sharing.entries_at // spec.v_width)) > 2**30:
+        raise NotImplementedError(f"this call has {most} tiles; the limit is 2**30")
+    return Launches(decode, merge, sharing.entries_at + entries * CUT_WIDTH.value)
+
+
+def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Strides, Sizes, Sharing]) -> Launch:
+    """A program is one warp. Many pieces are merged by many programs, a few columns each."""
+    sharing = values[2]
+    many = problem.options.deterministic or sharing.workers > 8 * sharing.requests
+    pieces = X["mp"] if many else 8
+    columns = min(X["me"] // pieces, decode.v_width)
+    names = ("v_dim", "v_width", "unit", "additive", "scaled", "unbounded", "sinks", "early")
+    unused = {"stages": 1, "qk_dim": 0, "qk_width": 0, "left": X["before"], "right": X["after"], "wide": False}
+    spec = DecodeSpec(columns, pieces, **unused, **{name: getattr(decode, name) for name in names})
+    grid = entries * problem.k.head * sharing.rows.value * cdiv(spec.v_dim, columns)
+    return Launch(merge_pieces, grid, values, spec, {"num_warps": X["mw"], "num_stages": 1} | spec.options())
 
 
 def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None, v_width: int) -> Sharing:
@@ -74,9 +100,13 @@ def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None
     requests, k, options = problem.sequences, problem.k, problem.options
     rows = problem.decoded_rows
     q_tiles = cdiv(rows, tiles.block_q)
-    seen = k.row if options.left is None or options.right is None else options.left + options.right + problem.q.row
+    seen = (
+        k.row if options.left is None or options.right is None else max(options.left + options.right + problem.q.row, 1)
+    )
     blocks = min(cdiv(k.row, tiles.block_kv), cdiv(seen, tiles.block_kv) + 1)
     workers = min(max(tiles.resident * target.units // (q_tiles * k.head), 1), requests * blocks)
+    if X["align"]:
+        workers = _aligned(workers, requests)
     each, least = 0, 1
     if splits is not None:
         each = splits
@@ -92,5 +122,20 @@ def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None
     pieces = 0 if each == 1 else workers * ways * k.head * rows * (v_width + 4)
     by_request = int(each > 0 or requests <= workers)
     return Sharing(
-        requests, workers, each, least, Divisor.of(k.head), Divisor.of(q_tiles), rows, ways, by_request, pieces
+        requests,
+        workers,
+        each,
+        least,
+        Divisor.of(k.head),
+        Divisor.of(q_tiles),
+        Divisor.of(rows),
+        ways,
+        by_request,
+        pieces,
     )
+
+
+def _aligned(workers: int, requests: int) -> int:
+    """A few workers fewer, if requests of one length then end where shares do: each new start costs a trip to memory."""
+    fewer = workers // requests * requests or cdiv(requests, cdiv(requests, workers))
+    return fewer if 8 * fewer >= 7 * workers else workers

@@ -26,6 +26,10 @@ class StoreSpec:
     largest: float = 0.0
     unsigned_zero: bool = False
     converts: bool = False  # whether the GPU has an instruction that widens it
+    early: bool = False  # whether a launch may start while the one before it ends, and wait for that by itself
+
+    def options(self) -> dict[str, int]:
+        return {"launch_pdl": True} if self.early else {}
 
 
 class Scale(NamedTuple):
@@ -70,8 +74,9 @@ class Store(NamedTuple):
         unit *= all(x[3] <= 1 for x in strides) and all(
             x[3] == 1 or y.dim == 1 for x, y in zip(strides, shapes, strict=True)
         )
-        converts = self.k.dtype == "float8_e4m3fn" and target.takes_ptx and int(target.arch[2:]) >= 89
-        fields = {"cache_unit": unit, "converts": converts, **(float8._asdict() if float8 else {})}
+        sm = int(target.arch[2:]) if target.takes_ptx else 0
+        converts = self.k.dtype == "float8_e4m3fn" and sm >= 89
+        fields = {"cache_unit": unit, "converts": converts, "early": sm >= 90, **(float8._asdict() if float8 else {})}
         k_strides, v_strides = (Axes(*(stride // (unit or 1) for stride in x[:3]), x[3]) for x in strides)
         spans = (
             sum((n - 1) * step for n, step in zip(*x, strict=True))
@@ -90,17 +95,29 @@ def _scale(given: Array | None, factor: float) -> Scale:
 
 @triton.jit
 def extent(
-    lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, added: tl.tensor, capacity: tl.tensor
+    lengths: tl.tensor,
+    starts: tl.tensor,
+    request: tl.tensor,
+    added: tl.tensor,
+    capacity: tl.tensor,
+    GUESS: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A request's first slot and its number of tokens, the new ones included, cut to fit the cache."""
-    end = tl.minimum(tl.maximum(tl.load(lengths + request), 0), capacity).to(tl.int32)
+    """A request's first slot and its number of tokens, the new ones included, cut to fit the cache.
+
+    A `GUESS` leaves nothing in the L1, where a later load could find it stale.
+    """
+    end = tl.minimum(tl.maximum(tl.load(lengths + request, volatile=GUESS), 0), capacity).to(tl.int32)
     end = tl.minimum(end + added, capacity)
-    start = end * 0 if starts is None else tl.minimum(tl.maximum(tl.load(starts + request), 0), end).to(tl.int32)
+    start = (
+        end * 0
+        if starts is None
+        else tl.minimum(tl.maximum(tl.load(starts + request, volatile=GUESS), 0), end).to(tl.int32)
+    )
     return start, end - start
 
 
 @triton.jit
-def _page_index(slot: tl.tensor, size: Divisor) -> tl.tensor:
+def page_index(slot: tl.tensor, size: Divisor) -> tl.tensor:
     """The quotient of `schedule.divide`, in 32 bits: this runs for every key."""
     return (
         tl.umulhi((slot * 2).to(tl.uint32), tl.cast(size.factor, tl.uint32)) >> tl.cast(size.shift - 31, tl.uint32)
@@ -108,14 +125,21 @@ def _page_index(slot: tl.tensor, size: Divisor) -> tl.tensor:
 
 
 @triton.jit
-def page_of(page_table: tl.tensor, batch: tl.tensor, slot: tl.tensor, wanted: tl.tensor, paging: Paging) -> tl.tensor:
+def page_of(
+    page_table: tl.tensor,
+    batch: tl.tensor,
+    slot: tl.tensor,
+    wanted: tl.tensor,
+    paging: Paging,
+    GUESS: tl.constexpr = False,
+) -> tl.tensor:
     """The id in the table, whatever it is, or -1 for a slot that is not wanted."""
     if page_table is None:
         return tl.where(wanted, batch, -1)
     else:
-        index = _page_index(slot, paging.size)
+        index = page_index(slot, paging.size)
         at = page_table + batch.to(tl.int64) * paging.table_stride + index
-        return tl.load(at, mask=wanted, other=-1)
+        return tl.load(at, mask=wanted, other=-1, volatile=GUESS)
 
 
 class Places(NamedTuple):
@@ -132,7 +156,7 @@ def places(page_table: tl.tensor, batch: tl.tensor, page: tl.tensor, slot: tl.te
     if page_table is None:
         return Places(batch, slot, page >= 0)
     else:
-        row = slot - _page_index(slot, paging.size) * paging.size.value
+        row = slot - page_index(slot, paging.size) * paging.size.value
         return Places(page.to(tl.int32), row, (page >= 0) & (page < paging.pages))
 
 

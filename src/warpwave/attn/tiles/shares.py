@@ -26,7 +26,7 @@ class Sharing(NamedTuple):
     least: int  # blocks in a share
     kv_heads: Divisor
     tiles: Divisor  # of queries
-    rows: int  # queries x group, at most, of a request that may be cut
+    rows: Divisor  # queries x group, at most, of a request that may be cut
     ways: int  # places for a worker's pieces: 2 if it may both continue a request and open another
     by_request: int  # 1 if the list of cut requests has an entry for each request, and 0 if for each worker
     entries_at: int  # in the scratch buffer
@@ -40,12 +40,14 @@ class Batch(NamedTuple):
 
 
 @triton.jit
-def request(number: tl.tensor, batch: Batch, sizes: Sizes, SPEC: tl.constexpr) -> Tile:
+def request(number: tl.tensor, batch: Batch, sizes: Sizes, SPEC: tl.constexpr, GUESS: tl.constexpr = False) -> Tile:
     """One request or a vector of them. Its `reach` is the keys that any of its queries may see, and may be empty."""
     zero = number * 0
     q_start, q_len = _extent(batch.queries, number, SPEC)
     if SPEC.cached:
-        kv_start, kv_len = pages.extent(batch.keys.lengths, batch.keys.starts, number, batch.added, sizes.kv_rows)
+        kv_start, kv_len = pages.extent(
+            batch.keys.lengths, batch.keys.starts, number, batch.added, sizes.kv_rows, GUESS
+        )
     else:
         kv_start, kv_len = _extent(batch.keys, number, SPEC)
     row = zero if SPEC.packed else number
@@ -81,24 +83,24 @@ def blocks_of(tile: Tile, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def share_of(
-    worker: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr
+    worker: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr, GUESS: tl.constexpr = False
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The worker's first request, the blocks of it that others take, its own blocks, and those in a whole share."""
     if sharing.each > 0:
         number = worker // sharing.each
-        blocks = blocks_of(request(number, batch, sizes, SPEC), SPEC)
+        blocks = blocks_of(request(number, batch, sizes, SPEC, GUESS), SPEC)
         share = tl.maximum(tl.cdiv(blocks, sharing.each), sharing.least)
         skipped = (worker - number * sharing.each) * share
         own = tl.minimum(share, blocks - skipped)
     else:
         totals = tl.zeros([_CHUNK], tl.int32)
         for base in range(0, sharing.requests, _CHUNK):
-            totals += _blocks_from(base, batch, sharing, sizes, SPEC)
+            totals += _blocks_from(base, batch, sharing, sizes, SPEC, GUESS)
         share = tl.maximum(tl.cdiv(tl.sum(totals), sharing.workers), sharing.least)
         number, skipped, own = worker * 0, worker * share, share
         chunk = worker * 0
         while (chunk == number) & (chunk < sharing.requests):
-            counts = _blocks_from(chunk, batch, sharing, sizes, SPEC)
+            counts = _blocks_from(chunk, batch, sharing, sizes, SPEC, GUESS)
             passed = (tl.cumsum(counts, 0) <= skipped) & (counts > 0)
             number += tl.sum(passed.to(tl.int32))
             skipped -= tl.sum(tl.where(passed, counts, 0))
@@ -107,9 +109,11 @@ def share_of(
 
 
 @triton.jit
-def _blocks_from(base: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
+def _blocks_from(
+    base: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr, GUESS: tl.constexpr
+) -> tl.tensor:
     numbers = base + tl.arange(0, _CHUNK)
-    tile = request(tl.minimum(numbers, sharing.requests - 1), batch, sizes, SPEC)
+    tile = request(tl.minimum(numbers, sharing.requests - 1), batch, sizes, SPEC, GUESS)
     return tl.where(numbers < sharing.requests, blocks_of(tile, SPEC), 0)
 
 
@@ -124,8 +128,9 @@ def piece(
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """Where a row of a piece lies: its sum of weighted values, and past their width its maximum and sum of weights."""
-    place = worker.to(tl.int64) * sharing.ways + tl.where(opens, sharing.ways - 1, 0)
-    return scratch + ((place * sharing.kv_heads.value + kv_head) * sharing.rows + row) * (SPEC.v_width + 4)
+    place = worker * sharing.ways + tl.where(opens, sharing.ways - 1, 0)
+    number = (place * sharing.kv_heads.value + kv_head) * sharing.rows.value + row
+    return scratch + number.to(tl.int64) * (SPEC.v_width + 4)
 
 
 class Cut(NamedTuple):
