@@ -4,6 +4,7 @@ import math
 import pytest
 import torch
 
+from warpwave.attn import plan
 from warpwave.runtime import queues
 
 
@@ -45,3 +46,10 @@ def set_multiprocessors(device, monkeypatch):
         queues.forget()
 
     return resize
+
+
+@pytest.fixture(params=["training", pytest.param("decode", marks=pytest.mark.slow)])
+def either_forward(request, monkeypatch):
+    """For a test with few queries and no gradient, which would otherwise meet the decode kernel alone."""
+    if request.param == "training":
+        monkeypatch.setattr(plan, "FEW_QUERIES", 0)

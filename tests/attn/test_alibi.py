@@ -14,6 +14,7 @@ def slopes(device, *shape):
     return 2.0 ** -torch.arange(2.0, 2 + math.prod(shape), device=device).view(shape)
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_a_slope_of_ln_2_halves_the_weight_at_each_step(backend, device):
     alibi = torch.full((1,), math.log(2), device=device)
     out, lse = ww.attention(*ramps(device, 2, 2), causal=True, alibi=alibi, return_lse=True, backend=backend)

@@ -99,6 +99,7 @@ def test_the_lowest_number_of_the_bias_dtype_masks_whatever_a_mod_makes_of_it(ba
 
 
 @slow_on_a_gpu
+@pytest.mark.usefixtures("either_forward")
 def test_the_lowest_float16_is_a_plain_number_in_float32(backend, device):
     bias = torch.full((4,), torch.finfo(torch.float16).min, device=device)
     assert means(ww.attention(*ramp(device, 1, 4), bias=bias, backend=backend)) == close_to([1.5])

@@ -126,6 +126,7 @@ def test_lengths_of_zero(backend, device, q_len, kv_len):
     assert not any(x.any() for x in (out, *grads))
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_the_device_is_that_of_the_captured_tensors_by_default(backend, device):
     mask = ww.block_mask(same_document(document_ids(device, 3, 1)), None, None, 4, 4)
     assert means(ww.attention(*ramps(device, 4, 4), mask=mask, backend=backend)) == close_to([1, 1, 1, 3])

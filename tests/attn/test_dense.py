@@ -53,6 +53,7 @@ def test_windows(backend, device, window):
         (2, 6, {"window": (2, 1), "causal": True}, [3, 4]),
     ],
 )
+@pytest.mark.usefixtures("either_forward")
 def test_the_diagonal_lies_where_the_manual_says(backend, device, q_len, kv_len, options, means):
     out = ww.attention(*ramp(device, q_len, kv_len), backend=backend, **options)
     assert out[0, :, 0, 0].tolist() == means
@@ -80,6 +81,7 @@ def test_empty_tensors(backend, device, shape):
 
 @pytest.mark.parametrize("heads", [(7, 1), (10, 2), (32, 2)])
 @pytest.mark.parametrize("q_len", [1, 100])
+@pytest.mark.usefixtures("either_forward")
 def test_each_query_head_reads_its_own_kv_head(backend, device, heads, q_len):
     q, k, v = random_qkv(device, q_len=q_len, kv_len=100, heads=heads)
     v = torch.arange(heads[1]).to(v)[:, None].expand_as(v)
@@ -156,12 +158,14 @@ def test_nan_in_a_real_value_is_not_hidden(backend, device):
     assert dv[0, :, 1].isnan().all()
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_float32_is_not_rounded_to_tf32(backend, device):
     serves(backend, dtype=torch.float32)
     q, k, v = random_qkv(device, q_len=1, dims=(64, 64), dtype=torch.float32)
     assert ww.attention(q * 0, k, torch.full_like(v, 1 + 2**-12), backend=backend).eq(1 + 2**-12).all()
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_the_lse_is_a_natural_log(backend, device):
     _, lse = ww.attention(*ramp(device, 5, 50), return_lse=True, backend=backend)
     torch.testing.assert_close(lse, torch.full((1, 1, 5), math.log(50), device=device))

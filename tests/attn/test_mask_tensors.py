@@ -18,6 +18,7 @@ from tests.attn.variants import (
 )
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_true_attends(backend, device, ints):
     mask = ints([[[[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 1]]]], torch.bool)
     out, lse = ww.attention(*ramps(device, 3, 4), mask=mask, return_lse=True, backend=backend)

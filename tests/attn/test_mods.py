@@ -25,6 +25,7 @@ from tests.attn.variants import (
 )
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_remainders_and_quotients_round_down(backend, device):
     def mask(b, h, q_idx, kv_idx):
         return torch.where(h == 0, (q_idx - kv_idx) % 3 == 1, (q_idx - kv_idx) // 4 == -1)

@@ -21,8 +21,8 @@ def gpu(arch, triton=(3, 6)):
     return Target("amd" if arch.startswith("gfx") else "nvidia", arch, arch, triton=triton)
 
 
-def plan(target, best=None, *, dims=(64, 64), dtype=torch.float16, **options):
-    problem = execute.describe(*random_qkv("cpu", dims=dims, dtype=dtype), NO_INDICES, Options(**options))
+def plan(target, best=None, *, q_len=33, dims=(64, 64), dtype=torch.float16, **options):
+    problem = execute.describe(*random_qkv("cpu", q_len=q_len, dims=dims, dtype=dtype), NO_INDICES, Options(**options))
     return make_plan(problem, target, best)
 
 
@@ -65,6 +65,19 @@ def test_hopper_is_the_default_on_an_h100(dims, deterministic):
     chosen = plan(H100, dims=dims, deterministic=deterministic)
     assert (chosen.backend, chosen.declined) == ("hopper", {})
     assert "forward: 128 queries x 128 keys" in str(chosen)
+
+
+@pytest.mark.parametrize("target", [H100, gpu("sm89"), gpu("gfx1100"), gpu("gfx942")], ids=lambda target: target.arch)
+def test_few_queries_and_no_gradient_take_the_decode_kernel(target):
+    chosen = plan(target, q_len=1, inference=True)
+    assert (chosen.backend, list(chosen.tiles)) == ("portable", ["decode"])
+    assert "forward" in plan(target, q_len=1).tiles
+    assert "forward" in plan(target, inference=True).tiles
+
+
+def test_hopper_declines_few_queries_unless_it_is_asked_for():
+    assert "few queries" in plan(H100, "hopper", q_len=1, inference=True).declined["hopper"]
+    assert plan(H100, q_len=1, inference=True, backend="hopper").backend == "hopper"
 
 
 @pytest.mark.parametrize(

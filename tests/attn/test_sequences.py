@@ -104,6 +104,7 @@ def test_more_sequences_than_the_scheduler_reads_at_once(backend, device, ints):
     lengths[3], lengths[511], lengths[512], lengths[519] = 70, 2, 3, 40
     seqs = ww.Sequences(lengths=ints(lengths))
     q, k, v = random_qkv(device, q_len=120, heads=(1, 1), layout="thd")
+    q.requires_grad_()  # Else, with fewer queries than sequences, it would be a decode.
     out = ww.attention(q, k, v, layout="thd", seqs=seqs, backend=backend)
     seqs = ww.Sequences(lengths=ints([70, 2, 3, 40]))
     assert torch.equal(out, ww.attention(q, k, v, layout="thd", seqs=seqs, backend=backend))

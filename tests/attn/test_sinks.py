@@ -10,6 +10,7 @@ from tests.attn.oracle import assert_right, poison, run
 from tests.attn.variants import close_to, inputs, learned, means, ramps, slow_on_a_gpu, thinned
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_a_sink_takes_its_share_and_is_not_scaled(backend, device):
     sinks = torch.tensor([math.log(2)], device=device)
     out, lse = ww.attention(*ramps(device, 3, 3), causal=True, sinks=sinks, scale=7.0, return_lse=True, backend=backend)

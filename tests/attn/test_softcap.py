@@ -39,6 +39,7 @@ def test_huge_scores_come_to_the_cap_and_masks_still_hide(backend, device, sign)
 
 
 @slow_on_a_gpu
+@pytest.mark.usefixtures("either_forward")
 def test_the_order_is_scale_cap_alibi_bias_mod_mask_sinks(backend, device):
     q = torch.ones(1, 1, 1, 64, dtype=torch.float16, device=device)
     k = q.repeat(1, 3, 1, 1)

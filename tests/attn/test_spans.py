@@ -16,6 +16,7 @@ def documents(device, *lengths):
     return ww.KeySpans(first, torch.arange(1, first.shape[1] + 1, device=device, dtype=torch.int32)[None])
 
 
+@pytest.mark.usefixtures("either_forward")
 def test_a_query_sees_its_span_of_valid_keys(backend, device, ints):
     spans = ww.KeySpans(ints([[0, 2, 4, -9, 5]]), ints([[2, 5, 4, 99, 1]]), ints([[1, 1, 1, 0, 1, 1]], torch.bool))
     out, lse = ww.attention(*ramp(device, 5, 6), mask=spans, return_lse=True, backend=backend)

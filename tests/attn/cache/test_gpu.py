@@ -141,7 +141,7 @@ def test_no_length_batch_page_size_or_table_width_compiles_anew(monkeypatch):
             **cached_call("cuda", counts, added=1, page=page, capacity=page * width), backend="portable"
         )
 
-    for width in (1, 40, 1000):  # No merge, one of few pieces, and one of many.
+    for width in (1, 20, 40, 1000):  # No merge, one of few pieces, and one of many.
         attend([5], 16, width)
     compiles = []
     monkeypatch.setattr(knobs.compilation, "listener", lambda **what: compiles.append(what["src"].name))

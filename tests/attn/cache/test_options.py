@@ -145,3 +145,17 @@ def test_a_long_chunk_with_splits_takes_the_decode_kernel(backend, device, launc
     call = cached_call(device, [100, 20], queries=35, added=3, heads=(2, 1), splits=2, **chunk_options(name, device))
     assert_cached_right(call, backend)
     assert "portable_decode" in launched
+
+
+@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+def test_a_chunk_that_would_leave_the_gpu_idle_decodes(backend, device, launched, set_multiprocessors):
+    set_multiprocessors(3)
+    assert_cached_right(cached_call(device, [50], queries=33, heads=(1, 1), capacity=300), backend)
+    assert "portable_decode" in launched
+
+
+@without_hopper
+def test_a_mod_may_mask_whole_pieces_with_a_large_number(backend, device):
+    call = cached_call(device, [200], heads=(2, 1), ramp=True, splits=4)
+    call["score_mod"] = lambda s, b, h, q_idx, kv_idx: torch.where((kv_idx < 128) | (h == 1), -1e9, s)
+    assert ww.cached_attention(**call, backend=backend)[0, 0, :, 0].tolist() == close_to([163.5, 99.5])
