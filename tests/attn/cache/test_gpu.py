@@ -101,22 +101,26 @@ def test_side_streams_behind_a_long_kernel(backend):
     assert all(map(same_bits, got, wanted))
 
 
-def test_steps_queued_back_to_back_each_see_the_last():
-    """A launch may start before the one ahead of it has ended."""
-    call = cached_call("cuda", [3000, 900], queries=200, added=200, backend="portable")
-    lengths = [call["lengths"] + i for i in range(200)]
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("page", [None, 16])
+def test_steps_queued_back_to_back_each_see_the_last(page, in_place):
+    """A launch may start before the one ahead of it has ended. Each step's output is the next one's query and value."""
+    call = cached_call("cuda", [3000, 900], added=100, heads=(2, 2), page=page, backend="portable")
+    ahead = [call["lengths"] + i for i in range(100)]
 
     def generate(call, pause):
-        outs = []
-        for i in range(200):
-            step = {name: call[name][:, i : i + 1] for name in "qkv"} | {"lengths": lengths[i]}
-            outs.append(ww.cached_attention(**call | step))
+        outs, lengths = [call["q"]], ahead[0] - 1
+        for i in range(100):
+            step = {"q": outs[-1], "k": call["k"][:, i : i + 1], "v": outs[-1]}
+            step["lengths"] = lengths.add_(1) if in_place else ahead[i]
+            outs.append(ww.cached_attention(**call | step, scale=2.0))
             pause()
         return torch.cat(outs, 1)
 
     wanted = generate(copied(call), torch.cuda.synchronize)
     torch.cuda._sleep(200_000_000)
     assert same_bits(generate(call, lambda: None), wanted)
+    assert wanted.isfinite().all()
 
 
 def test_calls_from_several_threads_agree():
