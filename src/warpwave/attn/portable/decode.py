@@ -1,4 +1,9 @@
-"""Attention for few queries: the keys are shared out, and a tile's rows are a kv head's group at every query."""
+"""Attention for few queries: the keys are shared out, and a tile's rows are a lane's heads at every query.
+
+A lane is one kv head, or a few neighbours that are read together, with their query heads.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,6 +20,23 @@ from warpwave.attn.tiles.softmax import Softmax
 from warpwave.attn.tiles.table import Given
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 from warpwave.layers.layout import Axes
+
+
+class Cache(NamedTuple):
+    k: tl.tensor
+    v: tl.tensor
+    page_table: tl.tensor
+    k_scale: tl.tensor
+    v_scale: tl.tensor
+    paging: Paging
+
+
+class Rows(NamedTuple):
+    """What each row of a tile stands for."""
+
+    q_idx: tl.tensor
+    head: tl.tensor
+    kv_head: tl.tensor
 
 
 @triton.jit(do_not_specialize_on_alignment=range(6, 18))
@@ -48,27 +70,26 @@ def portable_decode(
     SPEC: tl.constexpr,
 ) -> None:
     """Attend to one worker's share of the keys. A whole request gets its results, and a piece goes to `scratch`."""
-    rest, kv_head = schedule.divide(tl.program_id(0), sharing.kv_heads)  # Neighbours read neighbouring memory.
+    rest, lane = schedule.divide(tl.program_id(0), sharing.lanes)  # Neighbours read neighbouring memory.
     worker, first_tile = schedule.divide(rest, sharing.tiles)
     spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
     given = Given(q_cu_seqlens, q_lengths, q_starts, sizes.q_rows)
     batch = Batch(given, Given(kv_cu_seqlens, kv_lengths, kv_starts, sizes.kv_rows), spans, paging.added)
+    cache = Cache(keys, values, page_table, k_scale, v_scale, paging)
     if SPEC.early:
-        if SPEC.warm:
-            prefetch.first_blocks(
-                keys, values, page_table, paging, queries, q_strides, worker, kv_head, batch, sharing, sizes, SPEC
-            )
+        if SPEC.q_unit > 0 and not SPEC.packed:
+            prefetch.request(queries, q_strides, kv_lengths, worker, lane, sharing, SPEC)
         gdc_wait()
         gdc_launch_dependents()
     number, skipped, own, share = shares.share_of(worker, batch, sharing, sizes, SPEC)
-    lists = (kv_head == 0) & (first_tile == 0)
+    lists = (lane == 0) & (first_tile == 0)
     if lists & (sharing.by_request == 0):
         shares.write_cut(scratch, worker, Cut(worker * 0, worker, worker, worker, worker), sharing)
 
     # These two loops mostly take one turn, and constants hoisted from them would take the sweep's registers.
     while tl.condition((own > 0) & (number < sharing.requests), disable_licm=True):
         tile = shares.request(number, batch, sizes, SPEC)
-        blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sizes.group.value
+        blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sharing.group.value
         taken = tl.minimum(blocks - skipped, own)
         # A packed request with more queries than the rest has no room for pieces, and its first worker does it all.
         whole = (taken == blocks) | (rows > sharing.rows.value)
@@ -81,39 +102,15 @@ def portable_decode(
         rows = tl.where(whole & (skipped > 0), 0, rows)
         for top in tl.range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q, disable_licm=True):
             row = top + tl.arange(0, SPEC.block_q)
-            q_idx, member = schedule.divide(row, sizes.group)
-            head = kv_head * sizes.group.value + member
-            q = _load_queries(queries, q_strides, tile, q_idx, head, SPEC)
-            factor = None
-            if SPEC.mantissa:
-                q, row_factor = float8.queries_for(q)
-                factor = row_factor * pages.scale_of(k_scale, paging.k_scale, kv_head)
-            state, acc = _sweep(
-                q,
-                factor,
-                keys,
-                values,
-                page_table,
-                paging,
-                tile,
-                q_idx,
-                head,
-                kv_head,
-                begin,
-                stop,
-                spans,
-                varied,
-                sizes,
-                SPEC,
-            )
-            if SPEC.mantissa:
-                acc *= pages.scale_of(v_scale, paging.v_scale, kv_head)
+            asking = _rows_of(row, lane, sharing, sizes)
+            q = _load_queries(queries, q_strides, tile, asking, SPEC)
+            state, acc = _sweep(q, asking, lane, cache, tile, begin, stop, spans, varied, sizes, SPEC)
             column = tl.arange(0, SPEC.v_width)
             if whole:
                 cut = Cut(blocks, worker, tile.batch, tile.q_start, tile.q_len)
-                _finish(out, lse, out_strides, cut, q_idx, head, column, state, acc, varied, sizes, SPEC)
+                _finish(out, lse, out_strides, cut, asking, column, state, acc, varied, sizes, SPEC)
             else:
-                at = shares.piece(scratch, worker, skipped == 0, kv_head, row, sharing, SPEC)
+                at = shares.piece(scratch, worker, skipped == 0, lane, row, sharing, SPEC)
                 tl.store(at[:, None] + column[None, :], acc, mask=(row < rows)[:, None])
                 tl.store(at + SPEC.v_width, state.row_max, mask=row < rows)
                 tl.store(at + SPEC.v_width + 1, state.row_sum, mask=row < rows)
@@ -121,9 +118,16 @@ def portable_decode(
 
 
 @triton.jit
-def _load_queries(
-    queries: tl.tensor, strides: Axes, tile: Tile, q_idx: tl.tensor, head: tl.tensor, SPEC: tl.constexpr
-) -> tl.tensor:
+def _rows_of(row: tl.tensor, lane: tl.tensor, sharing: Sharing, sizes: Sizes) -> Rows:
+    q_idx, member = schedule.divide(row, sharing.group)
+    head = lane * sharing.group.value + member
+    kv_head, _ = schedule.divide(head, sizes.group)
+    return Rows(q_idx, head, kv_head)
+
+
+@triton.jit
+def _load_queries(queries: tl.tensor, strides: Axes, tile: Tile, asking: Rows, SPEC: tl.constexpr) -> tl.tensor:
+    q_idx, head = asking.q_idx, asking.head
     offset = tile.batch.to(tl.int64) * strides.batch + (tile.q_start + q_idx).to(tl.int64) * strides.row
     offset += head.to(tl.int64) * strides.head
     column = tl.arange(0, SPEC.qk_width)[None, :]
@@ -137,15 +141,10 @@ def _load_queries(
 @triton.jit
 def _sweep(
     q: tl.tensor,
-    factor: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    page_table: tl.tensor,
-    paging: Paging,
+    asking: Rows,
+    lane: tl.tensor,
+    cache: Cache,
     tile: Tile,
-    q_idx: tl.tensor,
-    head: tl.tensor,
-    kv_head: tl.tensor,
     begin: tl.tensor,
     stop: tl.tensor,
     spans: Spans,
@@ -153,40 +152,59 @@ def _sweep(
     sizes: Sizes,
     SPEC: tl.constexpr,
 ) -> tuple[Softmax, tl.tensor]:
-    """The softmax and the weighted values over blocks [begin, stop). Memory sets the pace, so every block is masked."""
+    """The softmax and the weighted values over blocks [begin, stop). Memory sets the pace, so every block is masked.
+
+    A block has a row for each of its keys in each of the lane's kv heads, and a query sees those of its own.
+    """
+    if SPEC.mantissa:
+        q, factor = float8.queries_for(q)
+        factor *= pages.scale_of(cache.k_scale, cache.paging.k_scale, asking.kv_head)
     state = Softmax(tl.full([SPEC.block_q], softmax.floor(SPEC), tl.float32), tl.zeros([SPEC.block_q], tl.float32))
     acc = tl.zeros([SPEC.block_q, SPEC.v_width], tl.float32)
-    kv_first, kv_end = scores.bounds(q_idx[:, None], tile, spans, sizes, SPEC)
-    if SPEC.early and page_table is not None:
-        prefetch.page_ids(page_table, paging, tile, begin, stop, SPEC)
+    kv_first, kv_end = scores.bounds(asking.q_idx[:, None], tile, spans, sizes, SPEC)
+    line = tl.arange(0, SPEC.block_kv * SPEC.heads)
+    step, kv_head = line // SPEC.heads, lane * SPEC.heads + line % SPEC.heads
+    if SPEC.early and cache.page_table is not None:
+        end = tl.minimum(stop * SPEC.block_kv, tile.reach.hi)
+        prefetch.page_ids(cache.page_table, cache.paging, tile, begin * SPEC.block_kv, end)
     # Pages are looked up a turn ahead, or Triton would spend a stage of the loop on it.
-    upcoming = _pages_of(page_table, paging, tile, begin, SPEC)
+    upcoming = _pages_of(cache, tile, begin * SPEC.block_kv + step)
     for block in range(begin, stop):
-        kv_idx = block * SPEC.block_kv + tl.arange(0, SPEC.block_kv)
-        page = _pages_of(page_table, paging, tile, block, SPEC) if page_table is None else upcoming
-        upcoming = _pages_of(page_table, paging, tile, block + 1, SPEC)
-        where = pages.places(page_table, tile.batch, page, tile.kv_start + kv_idx, paging)
-        site = variation.site_of(tile, head[:, None], q_idx[:, None], kv_idx[None, :])
+        kv_idx = block * SPEC.block_kv + step
+        page = _pages_of(cache, tile, kv_idx) if cache.page_table is None else upcoming
+        upcoming = _pages_of(cache, tile, kv_idx + SPEC.block_kv)
+        where = pages.places(cache.page_table, tile.batch, page, tile.kv_start + kv_idx, cache.paging)
+        site = variation.site_of(tile, asking.head[:, None], asking.q_idx[:, None], kv_idx[None, :])
         seen = variation.allowed(scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC), site, varied, SPEC)
-        k = pages.load(keys, paging.k_strides, where, kv_head, SPEC.qk_dim, SPEC.qk_width, SPEC)
+        if SPEC.heads > 1:
+            seen = seen & (asking.kv_head[:, None] == kv_head[None, :])
+        k = pages.load(cache.k, cache.paging.k_strides, where, kv_head, SPEC.qk_dim, SPEC.qk_width, SPEC)
         s = products.dot(q, float8.widened(k, SPEC).to(q.dtype).T, None, SPEC)
         if SPEC.mantissa:
             s *= factor[:, None]
         s, _slope = variation.modified(s, site, varied, sizes, SPEC)
-        state, p, rescale = softmax.update(state, tl.where(seen, s, float("-inf")), sizes.scale_log2, SPEC.unbounded)
+        s = tl.where(seen, s if SPEC.unbounded else s * sizes.scale_log2, float("-inf"))
+        state, p, rescale = softmax.update(state, s, 1.0, SPEC.unbounded)
         v = pages.load(
-            values, paging.k_strides if SPEC.alike else paging.v_strides, where, kv_head, SPEC.v_dim, SPEC.v_width, SPEC
+            cache.v,
+            cache.paging.k_strides if SPEC.alike else cache.paging.v_strides,
+            where,
+            kv_head,
+            SPEC.v_dim,
+            SPEC.v_width,
+            SPEC,
         )
-        p = products.narrowed(p, q.dtype, SPEC)
-        acc = products.dot(p, float8.widened(v, SPEC).to(q.dtype), acc * rescale[:, None], SPEC)
+        v = float8.widened(v, SPEC)
+        acc = products.dot(products.narrowed(p, q.dtype, SPEC), v.to(q.dtype), acc * rescale[:, None], SPEC)
+    if SPEC.mantissa:
+        acc *= pages.scale_of(cache.v_scale, cache.paging.v_scale, asking.kv_head)[:, None]
     return state, acc
 
 
 @triton.jit
-def _pages_of(page_table: tl.tensor, paging: Paging, tile: Tile, block: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    kv_idx = block * SPEC.block_kv + tl.arange(0, SPEC.block_kv)
+def _pages_of(cache: Cache, tile: Tile, kv_idx: tl.tensor) -> tl.tensor:
     wanted = (kv_idx >= tile.reach.lo) & (kv_idx < tile.reach.hi)
-    return pages.page_of(page_table, tile.batch, tile.kv_start + kv_idx, wanted, paging)
+    return pages.page_of(cache.page_table, tile.batch, tile.kv_start + kv_idx, wanted, cache.paging)
 
 
 @triton.jit
@@ -195,8 +213,7 @@ def _finish(
     lse: tl.tensor,
     strides: Strides,
     request: Cut,
-    q_idx: tl.tensor,
-    head: tl.tensor,
+    asking: Rows,
     column: tl.tensor,
     state: Softmax,
     acc: tl.tensor,
@@ -204,6 +221,7 @@ def _finish(
     sizes: Sizes,
     SPEC: tl.constexpr,
 ) -> None:
+    q_idx, head = asking.q_idx, asking.head
     norm, row_lse = variation.finish(state, head, varied, SPEC)
     batch, row, real = request.batch.to(tl.int64), (request.q_start + q_idx).to(tl.int64), q_idx < request.q_len
     at = out + (batch * strides.batch + row * strides.row + head.to(tl.int64) * strides.head) * SPEC.unit
@@ -227,7 +245,7 @@ def merge_pieces(
     """Merge `SPEC.block_q` columns of one row of a cut request, `SPEC.block_kv` pieces at a time and in their order."""
     RUNS: tl.constexpr = (SPEC.v_dim + SPEC.block_q - 1) // SPEC.block_q
     column = tl.program_id(0) % RUNS * SPEC.block_q + tl.arange(0, SPEC.block_q)
-    rest, kv_head = schedule.divide(tl.program_id(0) // RUNS, sharing.kv_heads)
+    rest, lane = schedule.divide(tl.program_id(0) // RUNS, sharing.lanes)
     entry, row = schedule.divide(rest, sharing.rows)
     if SPEC.early:
         if SPEC.left:
@@ -236,18 +254,17 @@ def merge_pieces(
         if SPEC.right:
             gdc_launch_dependents()
     cut = shares.read_cut(scratch, entry, sharing)
-    if (cut.pieces == 0) | (row >= cut.q_len * sizes.group.value):
+    if (cut.pieces == 0) | (row >= cut.q_len * sharing.group.value):
         return
     state = Softmax(tl.full([1], softmax.floor(SPEC), tl.float32), tl.zeros([1], tl.float32))
     acc = tl.zeros([1, SPEC.block_q], tl.float32)
     for base in range(0, cut.pieces, SPEC.block_kv):
         n = base + tl.arange(0, SPEC.block_kv)
-        at, real = shares.piece(scratch, cut.worker + n, n == 0, kv_head, row, sharing, SPEC), n < cut.pieces
+        at, real = shares.piece(scratch, cut.worker + n, n == 0, lane, row, sharing, SPEC), n < cut.pieces
         values = tl.load(at[:, None] + column[None, :], mask=real[:, None], other=0.0)
         maxima = tl.load(at + SPEC.v_width, mask=real, other=softmax.floor(SPEC))
         sums = tl.load(at + SPEC.v_width + 1, mask=real, other=0.0)
         state, weights, rescale = softmax.merge(state, Softmax(maxima, sums), SPEC.unbounded)
         acc = acc * rescale[:, None] + tl.sum(values * weights[:, None], axis=0)[None, :]
-    q_idx, member = schedule.divide(row + tl.zeros([1], tl.int32), sizes.group)
-    head = kv_head * sizes.group.value + member
-    _finish(out, lse, out_strides, cut, q_idx, head, column, state, acc, Variation(extras, None), sizes, SPEC)
+    asking = _rows_of(row + tl.zeros([1], tl.int32), lane, sharing, sizes)
+    _finish(out, lse, out_strides, cut, asking, column, state, acc, Variation(extras, None), sizes, SPEC)

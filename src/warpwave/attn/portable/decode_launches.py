@@ -9,7 +9,7 @@ from warpwave.attn.operands import Divisor, Sizes, Spec, Strides, cdiv
 from warpwave.attn.plan import Plan
 from warpwave.attn.portable.decode import merge_pieces, portable_decode
 from warpwave.attn.portable.launches import compiler_options, fitted
-from warpwave.attn.problem import NO_INDICES, Problem
+from warpwave.attn.problem import Problem
 from warpwave.attn.tiles.pages import Store, StoreSpec
 from warpwave.attn.tiles.shares import CUT_WIDTH, Sharing
 from warpwave.attn.tiles.variation import varied
@@ -25,7 +25,7 @@ _INVARIANT_PIECES, _INVARIANT_KEYS = 32, 512  # Under `deterministic`: at most t
 @dataclasses.dataclass(frozen=True)
 class DecodeSpec(StoreSpec, Spec):
     q_unit: int = 0  # as `cache_unit`
-    warm: int = 0  # keys of its share that a program prefetches, if it starts `early`
+    heads: int = 1  # kv heads in a lane
     packed: bool = False
     cached: bool = False  # whether the lengths are those of `cached_attention`, which count the left padding
 
@@ -41,7 +41,7 @@ X = {
     "merge": True,
     "before": False,
     "after": True,
-    "warm": 2,
+    "heads": 4,
     "align": True,
     "mw": 1,
     "me": 1024,
@@ -51,28 +51,28 @@ X = {
 
 def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Store, splits: int | None) -> Launches:
     tiles, target, layout = plan.tiles["decode"], plan.target, problem.options.layout
+    heads = _lane_heads(problem, tiles, store)
+    tiles = tiles._replace(block_kv=tiles.block_kv // heads)
     out_strides = operands.new_strides(problem, problem.out)
     common = fitted(operands.spec_of(problem, tiles, [out_strides]), tiles, target)
     common, numbers = varied(problem, target, dataclasses.replace(common, wide=False), of_keys=False)
     fields, paging = store.lowered(layout, target)
     in_units = operands.strides_of(problem, problem.q, q_strides)
-    # Only the lengths of a cache are read in a way that is safe before the launch ahead has ended.
-    guessable = problem.indices.first is None and (store.added is not None or problem.indices == NO_INDICES)
     spec = DecodeSpec(
         **vars(common),
         **fields,
         q_unit=common.unit if in_units else 0,
         packed=problem.packed,
         cached=store.added is not None,
-        warm=X["warm"] * tiles.block_kv * bool(guessable and in_units and fields["cache_unit"]),
+        heads=heads,
     )
-    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width), operands.sizes_of(problem)
+    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width, heads), operands.sizes_of(problem)
     q = Axes(*in_units, 1) if in_units else axes(layout, q_strides, no_batch=0)
     values = (q, out_strides, operands.span_strides(problem), paging, numbers, sizes, sharing)
     options = (
         compiler_options(tiles, target) | spec.options() | ({"maxnreg": tiles.registers} if tiles.registers else {})
     )
-    decode = Launch(portable_decode, sharing.workers * sharing.tiles.value * problem.k.head, values, spec, options)
+    decode = Launch(portable_decode, sharing.workers * sharing.tiles.value * sharing.lanes.value, values, spec, options)
     entries = sharing.requests if sharing.by_request else sharing.workers
     merge = None
     if sharing.each != 1 and sharing.workers != 1 and X["merge"]:
@@ -80,6 +80,20 @@ def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Stor
     if (most := max(decode.grid, merge.grid if merge else 0, sharing.entries_at // spec.v_width)) > 2**30:
         raise NotImplementedError(f"this call has {most} tiles; the limit is 2**30")
     return Launches(decode, merge, sharing.entries_at + entries * CUT_WIDTH.value)
+
+
+def _lane_heads(problem: Problem, tiles: Tiles, store: Store) -> int:
+    """Memory is fastest in long runs, so rows that a tile would waste on padding go to neighbouring heads."""
+    strides, heads = axes(problem.options.layout, store.k.strides), 1
+    if problem.options.deterministic or strides.head != problem.k.dim:  # The first must not depend on the second.
+        return 1
+    while (
+        2 * heads <= X["heads"]
+        and 2 * heads * problem.decoded_rows <= tiles.block_q
+        and problem.k.head % (2 * heads) == 0
+    ):
+        heads *= 2
+    return heads
 
 
 def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Strides, Sizes, Sharing]) -> Launch:
@@ -91,20 +105,22 @@ def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Str
     names = ("v_dim", "v_width", "unit", "additive", "scaled", "unbounded", "sinks", "early")
     unused = {"stages": 1, "qk_dim": 0, "qk_width": 0, "left": X["before"], "right": X["after"], "wide": False}
     spec = DecodeSpec(columns, pieces, **unused, **{name: getattr(decode, name) for name in names})
-    grid = entries * problem.k.head * sharing.rows.value * cdiv(spec.v_dim, columns)
+    grid = entries * sharing.lanes.value * sharing.rows.value * cdiv(spec.v_dim, columns)
     return Launch(merge_pieces, grid, values, spec, {"num_warps": X["mw"], "num_stages": 1} | spec.options())
 
 
-def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None, v_width: int) -> Sharing:
+def share_out(
+    problem: Problem, tiles: Tiles, target: Target, splits: int | None, v_width: int, heads: int = 1
+) -> Sharing:
     """Nothing here depends on a length, so one graph serves them all."""
     requests, k, options = problem.sequences, problem.k, problem.options
-    rows = problem.decoded_rows
+    rows, lanes = problem.decoded_rows * heads, k.head // heads
     q_tiles = cdiv(rows, tiles.block_q)
     seen = (
         k.row if options.left is None or options.right is None else max(options.left + options.right + problem.q.row, 1)
     )
     blocks = min(cdiv(k.row, tiles.block_kv), cdiv(seen, tiles.block_kv) + 1)
-    workers = min(max(tiles.resident * target.units // (q_tiles * k.head), 1), requests * blocks)
+    workers = min(max(tiles.resident * target.units // (q_tiles * lanes), 1), requests * blocks)
     if X["align"]:
         workers = _aligned(workers, requests)
     each, least = 0, 1
@@ -119,14 +135,15 @@ def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None
         each = workers
     workers = each * requests or workers
     ways = 1 if each else 2
-    pieces = 0 if each == 1 else workers * ways * k.head * rows * (v_width + 4)
+    pieces = 0 if each == 1 else workers * ways * lanes * rows * (v_width + 4)
     by_request = int(each > 0 or requests <= workers)
     return Sharing(
         requests,
         workers,
         each,
         least,
-        Divisor.of(k.head),
+        Divisor.of(lanes),
+        Divisor.of(problem.q.head // lanes),
         Divisor.of(q_tiles),
         Divisor.of(rows),
         ways,
@@ -136,6 +153,6 @@ def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None
 
 
 def _aligned(workers: int, requests: int) -> int:
-    """A few workers fewer, if requests of one length then end where shares do: each new start costs a trip to memory."""
+    """A few workers fewer, if requests of one length then end where shares do: each start costs a trip to memory."""
     fewer = workers // requests * requests or cdiv(requests, cdiv(requests, workers))
     return fewer if 8 * fewer >= 7 * workers else workers

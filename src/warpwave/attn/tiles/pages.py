@@ -95,24 +95,12 @@ def _scale(given: Array | None, factor: float) -> Scale:
 
 @triton.jit
 def extent(
-    lengths: tl.tensor,
-    starts: tl.tensor,
-    request: tl.tensor,
-    added: tl.tensor,
-    capacity: tl.tensor,
-    GUESS: tl.constexpr = False,
+    lengths: tl.tensor, starts: tl.tensor, request: tl.tensor, added: tl.tensor, capacity: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A request's first slot and its number of tokens, the new ones included, cut to fit the cache.
-
-    A `GUESS` leaves nothing in the L1, where a later load could find it stale.
-    """
-    end = tl.minimum(tl.maximum(tl.load(lengths + request, volatile=GUESS), 0), capacity).to(tl.int32)
+    """A request's first slot and its number of tokens, the new ones included, cut to fit the cache."""
+    end = tl.minimum(tl.maximum(tl.load(lengths + request), 0), capacity).to(tl.int32)
     end = tl.minimum(end + added, capacity)
-    start = (
-        end * 0
-        if starts is None
-        else tl.minimum(tl.maximum(tl.load(starts + request, volatile=GUESS), 0), end).to(tl.int32)
-    )
+    start = end * 0 if starts is None else tl.minimum(tl.maximum(tl.load(starts + request), 0), end).to(tl.int32)
     return start, end - start
 
 
@@ -125,21 +113,14 @@ def page_index(slot: tl.tensor, size: Divisor) -> tl.tensor:
 
 
 @triton.jit
-def page_of(
-    page_table: tl.tensor,
-    batch: tl.tensor,
-    slot: tl.tensor,
-    wanted: tl.tensor,
-    paging: Paging,
-    GUESS: tl.constexpr = False,
-) -> tl.tensor:
+def page_of(page_table: tl.tensor, batch: tl.tensor, slot: tl.tensor, wanted: tl.tensor, paging: Paging) -> tl.tensor:
     """The id in the table, whatever it is, or -1 for a slot that is not wanted."""
     if page_table is None:
         return tl.where(wanted, batch, -1)
     else:
         index = page_index(slot, paging.size)
         at = page_table + batch.to(tl.int64) * paging.table_stride + index
-        return tl.load(at, mask=wanted, other=-1, volatile=GUESS)
+        return tl.load(at, mask=wanted, other=-1)
 
 
 class Places(NamedTuple):
@@ -164,7 +145,7 @@ def places(page_table: tl.tensor, batch: tl.tensor, page: tl.tensor, slot: tl.te
 def pointers(
     cache: tl.tensor, strides: Axes, where: Places, head: tl.tensor, WIDTH: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
-    """[rows, WIDTH], for a vector of places and one head, or the other way round."""
+    """[rows, WIDTH], for places and heads, of which one at least is a vector."""
     KIND: tl.constexpr = tl.int64 if SPEC.far else tl.int32
     offset = where.page.to(KIND) * strides.batch + head.to(KIND) * strides.head + where.row.to(KIND) * strides.row
     offset = offset.to(tl.int64)

@@ -1,6 +1,6 @@
 """Sharing out the keys of a batch of requests among workers, by lengths that only the device knows.
 
-A worker is one program for each kv head and tile of queries. Either every request has the same number of workers, or
+A worker is one program for each lane and tile of queries. Either every request has the same number of workers, or
 the blocks of all requests are laid end to end and cut into equal shares. A request that is cut has a piece in each of
 some consecutive workers.
 """
@@ -24,7 +24,8 @@ class Sharing(NamedTuple):
     workers: int
     each: int  # workers of each request; 0 for equal shares
     least: int  # blocks in a share
-    kv_heads: Divisor
+    lanes: Divisor
+    group: Divisor  # query heads in a lane
     tiles: Divisor  # of queries
     rows: Divisor  # queries x group, at most, of a request that may be cut
     ways: int  # places for a worker's pieces: 2 if it may both continue a request and open another
@@ -40,14 +41,12 @@ class Batch(NamedTuple):
 
 
 @triton.jit
-def request(number: tl.tensor, batch: Batch, sizes: Sizes, SPEC: tl.constexpr, GUESS: tl.constexpr = False) -> Tile:
+def request(number: tl.tensor, batch: Batch, sizes: Sizes, SPEC: tl.constexpr) -> Tile:
     """One request or a vector of them. Its `reach` is the keys that any of its queries may see, and may be empty."""
     zero = number * 0
     q_start, q_len = _extent(batch.queries, number, SPEC)
     if SPEC.cached:
-        kv_start, kv_len = pages.extent(
-            batch.keys.lengths, batch.keys.starts, number, batch.added, sizes.kv_rows, GUESS
-        )
+        kv_start, kv_len = pages.extent(batch.keys.lengths, batch.keys.starts, number, batch.added, sizes.kv_rows)
     else:
         kv_start, kv_len = _extent(batch.keys, number, SPEC)
     row = zero if SPEC.packed else number
@@ -83,24 +82,24 @@ def blocks_of(tile: Tile, SPEC: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def share_of(
-    worker: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr, GUESS: tl.constexpr = False
+    worker: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The worker's first request, the blocks of it that others take, its own blocks, and those in a whole share."""
     if sharing.each > 0:
         number = worker // sharing.each
-        blocks = blocks_of(request(number, batch, sizes, SPEC, GUESS), SPEC)
+        blocks = blocks_of(request(number, batch, sizes, SPEC), SPEC)
         share = tl.maximum(tl.cdiv(blocks, sharing.each), sharing.least)
         skipped = (worker - number * sharing.each) * share
         own = tl.minimum(share, blocks - skipped)
     else:
         totals = tl.zeros([_CHUNK], tl.int32)
         for base in range(0, sharing.requests, _CHUNK):
-            totals += _blocks_from(base, batch, sharing, sizes, SPEC, GUESS)
+            totals += _blocks_from(base, batch, sharing, sizes, SPEC)
         share = tl.maximum(tl.cdiv(tl.sum(totals), sharing.workers), sharing.least)
         number, skipped, own = worker * 0, worker * share, share
         chunk = worker * 0
         while (chunk == number) & (chunk < sharing.requests):
-            counts = _blocks_from(chunk, batch, sharing, sizes, SPEC, GUESS)
+            counts = _blocks_from(chunk, batch, sharing, sizes, SPEC)
             passed = (tl.cumsum(counts, 0) <= skipped) & (counts > 0)
             number += tl.sum(passed.to(tl.int32))
             skipped -= tl.sum(tl.where(passed, counts, 0))
@@ -109,11 +108,9 @@ def share_of(
 
 
 @triton.jit
-def _blocks_from(
-    base: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr, GUESS: tl.constexpr
-) -> tl.tensor:
+def _blocks_from(base: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
     numbers = base + tl.arange(0, _CHUNK)
-    tile = request(tl.minimum(numbers, sharing.requests - 1), batch, sizes, SPEC, GUESS)
+    tile = request(tl.minimum(numbers, sharing.requests - 1), batch, sizes, SPEC)
     return tl.where(numbers < sharing.requests, blocks_of(tile, SPEC), 0)
 
 
@@ -122,14 +119,14 @@ def piece(
     scratch: tl.tensor,
     worker: tl.tensor,
     opens: tl.tensor,
-    kv_head: tl.tensor,
+    lane: tl.tensor,
     row: tl.tensor,
     sharing: Sharing,
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """Where a row of a piece lies: its sum of weighted values, and past their width its maximum and sum of weights."""
     place = worker * sharing.ways + tl.where(opens, sharing.ways - 1, 0)
-    number = (place * sharing.kv_heads.value + kv_head) * sharing.rows.value + row
+    number = (place * sharing.lanes.value + lane) * sharing.rows.value + row
     return scratch + number.to(tl.int64) * (SPEC.v_width + 4)
 
 
