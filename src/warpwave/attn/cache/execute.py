@@ -53,12 +53,14 @@ def describe(x: Tensors, setting: Setting, options: Options, extras: Sequence[Te
 def _prepare(
     signatures: tuple[Any, ...], setting: Setting, options: Options, limit: object, aligned: object
 ) -> tuple[CacheProblem, Runner]:
-    arrays, count = [y if y is None else execute.array_of(y) for y in signatures], len(Tensors._fields)
+    arrays: list[Any] = [y if y is None else execute.array_of(y) for y in signatures]
+    count = len(Tensors._fields)
     problem = validate_cached(Tensors(*arrays[:count]), setting, options, tuple(arrays[count:]))
     given = Tensors(*signatures[:count])
     device = given.q[3]
     if given.cos is not None:
-        check_tables(*(_Table(*y) for y in (given.cos, given.sin)), problem.attention.q.dim, device)
+        tables: list[Any] = [_Table(*given.cos), _Table(*given.sin)]
+        check_tables(tables[0], tables[1], problem.attention.q.dim, device)
     plan = plan_for(problem, device)
     if plan.backend == "reference" and "reference" not in (options.backend, backends.best_allowed()):
         backends.warn_of_reference(plan.target, plan.declined["portable"])

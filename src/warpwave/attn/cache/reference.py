@@ -74,7 +74,7 @@ def attend(
         return Reference(problem).forward(q, k, v, indices, extras, True)
     results = []
     for b in range(problem.sequences):
-        own = [y if y is None else y[b % len(y), None] for y in (q, k, v, *indices)]
+        own: list[Any] = [y if y is None else y[b % len(y), None] for y in (q, k, v, *indices)]
         results.append(_OneRequest(problem, b).forward(own[0], own[1], own[2], Indices(*own[3:]), extras, True))
     out, lse = map(torch.cat, zip(*results, strict=True))
     return out, lse
