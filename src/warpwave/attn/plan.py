@@ -30,8 +30,11 @@ class Plan:
 
 
 class Decode(NamedTuple):
+    """Whether a call is for the decode kernel, and what its cache is like."""
+
     wanted: bool
     float8: bool = False
+    paged: bool = False
 
 
 def make_plan(
@@ -64,7 +67,7 @@ def make_plan(
         return Plan(backend, target, {}, declined)
     dim = max(problem.q.dim, problem.v.dim)
     if backend == "portable" and decode.wanted:
-        shipped = tuning.decode_tiles(target, problem.dtype, dim, problem.decoded_rows, decode.float8)
+        shipped = tuning.decode_tiles(target, problem.dtype, dim, problem.decoded_rows, _decode_kind(problem, decode))
         chosen = (overrides or {}).get("decode", shipped)
         stages = 1 if problem.program.loads_by_score() else chosen.stages
         return Plan(backend, target, {"decode": chosen._replace(stages=stages)}, declined)
@@ -92,6 +95,12 @@ def _has_few_queries(problem: Problem) -> bool:
     if problem.packed:
         return problem.q.row <= problem.sequences and (spans is None or spans.shape[1] <= FEW_QUERIES)
     return problem.q.row <= FEW_QUERIES
+
+
+def _decode_kind(problem: Problem, decode: Decode) -> str:
+    """A deterministic call gets the same tiles, and so the same bits, with pages as without."""
+    mods = not (problem.program.score is problem.program.mask is problem.indices.valid is None)
+    return "float8" if decode.float8 else "busy" if decode.paged or mods or problem.options.deterministic else "plain"
 
 
 def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:

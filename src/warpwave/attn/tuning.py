@@ -114,17 +114,6 @@ def _searched(family: str) -> Table:
     return Table("", _PORTABLE_PASSES, {dim: tuple(row[x] for x in _PORTABLE_PASSES) for dim, row in by_dim.items()})
 
 
-def decode_tiles(target: Target, dtype: str, dim: int, rows: int, float8: bool) -> Tiles:
-    """For `rows` queries x group."""
-    width = max(64, 1 << (dim - 1).bit_length())
-    block_q = min(max(16, 1 << (rows - 1).bit_length()), 64 if width <= 128 else 32 if width == 256 else 16)
-    if target.interpreted:
-        return Tiles(block_q, 64, 4, 1, resident=8, source="for the interpreter")
-    if dtype == "float32":
-        return Tiles(16, 32 if width <= 128 else 16, 4, 1, resident=4, source=_FLOAT32.source)
-    return Tiles(block_q, max(8192 // width, 32), 4, 3, resident=3, source="first guess")
-
-
 def portable_table(target: Target, dtype: str) -> Table:
     if target.interpreted:
         return _INTERPRETER
@@ -133,3 +122,33 @@ def portable_table(target: Target, dtype: str) -> Table:
     if target.vendor == "amd":
         return _searched(amd_family(target.arch))
     return _SM90 if target.arch == "sm90" else _NVIDIA
+
+
+def _decoding(block_kv: int, warps: int, stages: int, resident: int) -> Tiles:
+    return Tiles(16, block_kv, warps, stages, resident=resident)
+
+
+# Memory is fastest with about 64 KiB a multiprocessor on its way. Slower turns need more programs to keep that up.
+_DECODE = Table(
+    "measured on an H100",
+    ("plain", "busy", "float8"),
+    {
+        64: (_decoding(128, 4, 3, 1), _decoding(32, 2, 3, 4), _decoding(64, 2, 3, 4)),
+        128: (_decoding(64, 4, 3, 1), _decoding(32, 4, 3, 2), _decoding(32, 2, 3, 4)),
+        256: (_decoding(32, 4, 3, 1), _decoding(32, 4, 3, 1), _decoding(32, 4, 3, 2)),
+        512: (_decoding(16, 4, 3, 1)._replace(source="not measured"),) * 3,
+    },
+)
+
+
+def decode_tiles(target: Target, dtype: str, dim: int, rows: int, kind: str) -> Tiles:
+    """For `rows` queries x group. `kind` is "plain", "float8", or "busy" for pages, masks and mods."""
+    block_q = min(max(16, 1 << (rows - 1).bit_length()), 64 if dim <= 128 else 32 if dim <= 256 else 16)
+    if target.interpreted:
+        return Tiles(block_q, 64, 4, 1, resident=8, source=_INTERPRETER.source)
+    if dtype == "float32" or target.vendor == "amd":
+        return Tiles(16, 32 if dim <= 128 else 16, 4, 1, resident=4, source=_FLOAT32.source)
+    if block_q > 16:
+        return Tiles(block_q, 64 if dim <= 128 else 32, 4, 3, resident=2, source="not measured")
+    tiles = _DECODE.tiles(dim)[kind]
+    return tiles if target.arch == "sm90" else tiles._replace(source="those of an H100, not measured")

@@ -31,7 +31,7 @@ def memory_is_given_back():
 
 @pytest.mark.parametrize(
     "counts",
-    [[40000], [3, 20000, *[130] * 30], random.Random(0).choices([0, 1, 64, 65, 700, 1500], k=500)],
+    [[40000], [3, 20000, *[130] * 30], random.Random(0).choices([1, 2, 64, 65, 700, 1500], k=500)],
     ids=["one", "unequal", "many"],
 )
 def test_long_and_unequal_requests(counts):

@@ -87,7 +87,9 @@ def plan_for(problem: CacheProblem, device: torch.device) -> Plan:
         idle = 2 * q.batch * q.head * -(-q.row // 128) < units and k.row >= 8 * q.row
         wasteful = slots > 2 * problem.pool.batch * problem.pool.row and slots * k.head * k.dim > _SMALL_GATHER
         decode = decode or idle or wasteful
-    return execute.plan_for(problem.attention, device, Decode(decode, problem.float8 is not None))
+    return execute.plan_for(
+        problem.attention, device, Decode(decode, problem.float8 is not None, problem.arrays.page_table is not None)
+    )
 
 
 def indices_of(problem: CacheProblem, x: Tensors) -> Indices:

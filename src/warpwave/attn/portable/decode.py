@@ -1,7 +1,4 @@
-"""Attention for few queries: the keys are shared out, and a tile's rows are a lane's heads at every query.
-
-A lane is one kv head, or a few neighbours that are read together, with their query heads.
-"""
+"""Attention for few queries: the keys are shared out, and a tile's rows are a kv head's group at every query."""
 
 from typing import NamedTuple
 
@@ -36,7 +33,6 @@ class Rows(NamedTuple):
 
     q_idx: tl.tensor
     head: tl.tensor
-    kv_head: tl.tensor
 
 
 @triton.jit(do_not_specialize_on_alignment=range(6, 18))
@@ -70,7 +66,7 @@ def portable_decode(
     SPEC: tl.constexpr,
 ) -> None:
     """Attend to one worker's share of the keys. A whole request gets its results, and a piece goes to `scratch`."""
-    rest, lane = schedule.divide(tl.program_id(0), sharing.lanes)  # Neighbours read neighbouring memory.
+    rest, kv_head = schedule.divide(tl.program_id(0), sharing.kv_heads)  # Neighbours read neighbouring memory.
     worker, first_tile = schedule.divide(rest, sharing.tiles)
     spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
     given = Given(q_cu_seqlens, q_lengths, q_starts, sizes.q_rows)
@@ -78,51 +74,51 @@ def portable_decode(
     cache = Cache(keys, values, page_table, k_scale, v_scale, paging)
     if SPEC.early:
         if SPEC.q_unit > 0 and not SPEC.packed:
-            prefetch.request(queries, q_strides, kv_lengths, worker, lane, sharing, SPEC)
+            prefetch.request(queries, q_strides, kv_lengths, worker, kv_head, sharing, sizes, SPEC)
         gdc_wait()
         gdc_launch_dependents()
     number, skipped, own, share = shares.share_of(worker, batch, sharing, sizes, SPEC)
-    lists = (lane == 0) & (first_tile == 0)
+    lists = (kv_head == 0) & (first_tile == 0)
     if lists & (sharing.by_request == 0):
         shares.write_cut(scratch, worker, Cut(worker * 0, worker, worker, worker, worker), sharing)
 
     # These two loops mostly take one turn, and constants hoisted from them would take the sweep's registers.
     while tl.condition((own > 0) & (number < sharing.requests), disable_licm=True):
         tile = shares.request(number, batch, sizes, SPEC)
-        blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sharing.group.value
+        blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sizes.group.value
         taken = tl.minimum(blocks - skipped, own)
         # A packed request with more queries than the rest has no room for pieces, and its first worker does it all.
         whole = (taken == blocks) | (rows > sharing.rows.value)
+        begin = tile.reach.lo // SPEC.block_kv + skipped
+        stop = begin + tl.where(whole, blocks, taken)
+        rows = tl.where(whole & (skipped > 0), 0, rows)
+        if SPEC.early:
+            prefetch.piece(keys, values, page_table, paging, tile, kv_head, begin, stop, SPEC)
+        for top in tl.range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q, disable_licm=True):
+            row = top + tl.arange(0, SPEC.block_q)
+            asking = _rows_of(row, kv_head, sizes)
+            q = _load_queries(queries, q_strides, tile, asking, SPEC)
+            state, acc = _sweep(q, asking, kv_head, cache, tile, begin, stop, spans, varied, sizes, SPEC)
+            column = tl.arange(0, SPEC.v_width)
+            if whole:
+                uncut = Cut(blocks, worker, tile.batch, tile.q_start, tile.q_len)
+                _finish(out, lse, out_strides, uncut, asking, column, state, acc, varied, sizes, SPEC)
+            else:
+                at = shares.piece(scratch, worker, skipped == 0, kv_head, row, sharing, SPEC)
+                tl.store(at[:, None] + column[None, :], acc, mask=(row < rows)[:, None])
+                tl.store(at + SPEC.v_width, state.row_max, mask=row < rows)
+                tl.store(at + SPEC.v_width + 1, state.row_sum, mask=row < rows)
         if lists & (skipped == 0):
             count = tl.where(whole, 0, 1 + tl.cdiv(blocks - taken, share))
             cut = Cut(count, worker, tile.batch, tile.q_start, tile.q_len)
             shares.write_cut(scratch, tl.where(sharing.by_request == 0, worker, number), cut, sharing)
-        begin = tile.reach.lo // SPEC.block_kv + skipped
-        stop = begin + tl.where(whole, blocks, taken)
-        rows = tl.where(whole & (skipped > 0), 0, rows)
-        for top in tl.range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q, disable_licm=True):
-            row = top + tl.arange(0, SPEC.block_q)
-            asking = _rows_of(row, lane, sharing, sizes)
-            q = _load_queries(queries, q_strides, tile, asking, SPEC)
-            state, acc = _sweep(q, asking, lane, cache, tile, begin, stop, spans, varied, sizes, SPEC)
-            column = tl.arange(0, SPEC.v_width)
-            if whole:
-                cut = Cut(blocks, worker, tile.batch, tile.q_start, tile.q_len)
-                _finish(out, lse, out_strides, cut, asking, column, state, acc, varied, sizes, SPEC)
-            else:
-                at = shares.piece(scratch, worker, skipped == 0, lane, row, sharing, SPEC)
-                tl.store(at[:, None] + column[None, :], acc, mask=(row < rows)[:, None])
-                tl.store(at + SPEC.v_width, state.row_max, mask=row < rows)
-                tl.store(at + SPEC.v_width + 1, state.row_sum, mask=row < rows)
         number, skipped, own = number + 1, skipped * 0, own - taken
 
 
 @triton.jit
-def _rows_of(row: tl.tensor, lane: tl.tensor, sharing: Sharing, sizes: Sizes) -> Rows:
-    q_idx, member = schedule.divide(row, sharing.group)
-    head = lane * sharing.group.value + member
-    kv_head, _ = schedule.divide(head, sizes.group)
-    return Rows(q_idx, head, kv_head)
+def _rows_of(row: tl.tensor, kv_head: tl.tensor, sizes: Sizes) -> Rows:
+    q_idx, member = schedule.divide(row, sizes.group)
+    return Rows(q_idx, kv_head * sizes.group.value + member)
 
 
 @triton.jit
@@ -142,7 +138,7 @@ def _load_queries(queries: tl.tensor, strides: Axes, tile: Tile, asking: Rows, S
 def _sweep(
     q: tl.tensor,
     asking: Rows,
-    lane: tl.tensor,
+    kv_head: tl.tensor,
     cache: Cache,
     tile: Tile,
     begin: tl.tensor,
@@ -152,21 +148,14 @@ def _sweep(
     sizes: Sizes,
     SPEC: tl.constexpr,
 ) -> tuple[Softmax, tl.tensor]:
-    """The softmax and the weighted values over blocks [begin, stop). Memory sets the pace, so every block is masked.
-
-    A block has a row for each of its keys in each of the lane's kv heads, and a query sees those of its own.
-    """
+    """The softmax and the weighted values over blocks [begin, stop). Memory sets the pace, so every block is masked."""
     if SPEC.mantissa:
         q, factor = float8.queries_for(q)
-        factor *= pages.scale_of(cache.k_scale, cache.paging.k_scale, asking.kv_head)
+        factor *= pages.scale_of(cache.k_scale, cache.paging.k_scale, kv_head)
     state = Softmax(tl.full([SPEC.block_q], softmax.floor(SPEC), tl.float32), tl.zeros([SPEC.block_q], tl.float32))
     acc = tl.zeros([SPEC.block_q, SPEC.v_width], tl.float32)
     kv_first, kv_end = scores.bounds(asking.q_idx[:, None], tile, spans, sizes, SPEC)
-    line = tl.arange(0, SPEC.block_kv * SPEC.heads)
-    step, kv_head = line // SPEC.heads, lane * SPEC.heads + line % SPEC.heads
-    if SPEC.early and cache.page_table is not None:
-        end = tl.minimum(stop * SPEC.block_kv, tile.reach.hi)
-        prefetch.page_ids(cache.page_table, cache.paging, tile, begin * SPEC.block_kv, end)
+    step = tl.arange(0, SPEC.block_kv)
     # Pages are looked up a turn ahead, or Triton would spend a stage of the loop on it.
     upcoming = _pages_of(cache, tile, begin * SPEC.block_kv + step)
     for block in range(begin, stop):
@@ -176,8 +165,6 @@ def _sweep(
         where = pages.places(cache.page_table, tile.batch, page, tile.kv_start + kv_idx, cache.paging)
         site = variation.site_of(tile, asking.head[:, None], asking.q_idx[:, None], kv_idx[None, :])
         seen = variation.allowed(scores.visible(kv_first, kv_end, site.kv_idx, tile, spans, SPEC), site, varied, SPEC)
-        if SPEC.heads > 1:
-            seen = seen & (asking.kv_head[:, None] == kv_head[None, :])
         k = pages.load(cache.k, cache.paging.k_strides, where, kv_head, SPEC.qk_dim, SPEC.qk_width, SPEC)
         s = products.dot(q, float8.widened(k, SPEC).to(q.dtype).T, None, SPEC)
         if SPEC.mantissa:
@@ -197,7 +184,7 @@ def _sweep(
         v = float8.widened(v, SPEC)
         acc = products.dot(products.narrowed(p, q.dtype, SPEC), v.to(q.dtype), acc * rescale[:, None], SPEC)
     if SPEC.mantissa:
-        acc *= pages.scale_of(cache.v_scale, cache.paging.v_scale, asking.kv_head)[:, None]
+        acc *= pages.scale_of(cache.v_scale, cache.paging.v_scale, kv_head)
     return state, acc
 
 
@@ -245,26 +232,23 @@ def merge_pieces(
     """Merge `SPEC.block_q` columns of one row of a cut request, `SPEC.block_kv` pieces at a time and in their order."""
     RUNS: tl.constexpr = (SPEC.v_dim + SPEC.block_q - 1) // SPEC.block_q
     column = tl.program_id(0) % RUNS * SPEC.block_q + tl.arange(0, SPEC.block_q)
-    rest, lane = schedule.divide(tl.program_id(0) // RUNS, sharing.lanes)
+    rest, kv_head = schedule.divide(tl.program_id(0) // RUNS, sharing.kv_heads)
     entry, row = schedule.divide(rest, sharing.rows)
     if SPEC.early:
-        if SPEC.left:
-            gdc_launch_dependents()
         gdc_wait()
-        if SPEC.right:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
     cut = shares.read_cut(scratch, entry, sharing)
-    if (cut.pieces == 0) | (row >= cut.q_len * sharing.group.value):
+    if (cut.pieces == 0) | (row >= cut.q_len * sizes.group.value):
         return
     state = Softmax(tl.full([1], softmax.floor(SPEC), tl.float32), tl.zeros([1], tl.float32))
     acc = tl.zeros([1, SPEC.block_q], tl.float32)
     for base in range(0, cut.pieces, SPEC.block_kv):
         n = base + tl.arange(0, SPEC.block_kv)
-        at, real = shares.piece(scratch, cut.worker + n, n == 0, lane, row, sharing, SPEC), n < cut.pieces
+        at, real = shares.piece(scratch, cut.worker + n, n == 0, kv_head, row, sharing, SPEC), n < cut.pieces
         values = tl.load(at[:, None] + column[None, :], mask=real[:, None], other=0.0)
         maxima = tl.load(at + SPEC.v_width, mask=real, other=softmax.floor(SPEC))
         sums = tl.load(at + SPEC.v_width + 1, mask=real, other=0.0)
         state, weights, rescale = softmax.merge(state, Softmax(maxima, sums), SPEC.unbounded)
         acc = acc * rescale[:, None] + tl.sum(values * weights[:, None], axis=0)[None, :]
-    asking = _rows_of(row + tl.zeros([1], tl.int32), lane, sharing, sizes)
+    asking = _rows_of(row + tl.zeros([1], tl.int32), kv_head, sizes)
     _finish(out, lse, out_strides, cut, asking, column, state, acc, Variation(extras, None), sizes, SPEC)

@@ -25,7 +25,7 @@ _INVARIANT_PIECES, _INVARIANT_KEYS = 32, 512  # Under `deterministic`: at most t
 @dataclasses.dataclass(frozen=True)
 class DecodeSpec(StoreSpec, Spec):
     q_unit: int = 0  # as `cache_unit`
-    heads: int = 1  # kv heads in a lane
+    scan: int = 0  # requests whose lengths are read at once; up to 32 take no barrier
     packed: bool = False
     cached: bool = False  # whether the lengths are those of `cached_attention`, which count the left padding
 
@@ -36,23 +36,8 @@ class Launches(NamedTuple):
     scratch: int  # float32 elements
 
 
-X = {
-    "pdl": True,
-    "merge": True,
-    "before": False,
-    "after": True,
-    "heads": 4,
-    "align": True,
-    "mw": 1,
-    "me": 1024,
-    "mp": 64,
-}
-
-
 def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Store, splits: int | None) -> Launches:
     tiles, target, layout = plan.tiles["decode"], plan.target, problem.options.layout
-    heads = _lane_heads(problem, tiles, store)
-    tiles = tiles._replace(block_kv=tiles.block_kv // heads)
     out_strides = operands.new_strides(problem, problem.out)
     common = fitted(operands.spec_of(problem, tiles, [out_strides]), tiles, target)
     common, numbers = varied(problem, target, dataclasses.replace(common, wide=False), of_keys=False)
@@ -64,65 +49,48 @@ def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Stor
         q_unit=common.unit if in_units else 0,
         packed=problem.packed,
         cached=store.added is not None,
-        heads=heads,
+        scan=32 if problem.sequences <= 64 else 256,
     )
-    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width, heads), operands.sizes_of(problem)
+    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width), operands.sizes_of(problem)
     q = Axes(*in_units, 1) if in_units else axes(layout, q_strides, no_batch=0)
     values = (q, out_strides, operands.span_strides(problem), paging, numbers, sizes, sharing)
     options = (
         compiler_options(tiles, target) | spec.options() | ({"maxnreg": tiles.registers} if tiles.registers else {})
     )
-    decode = Launch(portable_decode, sharing.workers * sharing.tiles.value * sharing.lanes.value, values, spec, options)
+    decode = Launch(portable_decode, sharing.workers * sharing.tiles.value * problem.k.head, values, spec, options)
     entries = sharing.requests if sharing.by_request else sharing.workers
     merge = None
-    if sharing.each != 1 and sharing.workers != 1 and X["merge"]:
+    if sharing.each != 1 and sharing.workers != 1:
         merge = _merge(problem, spec, entries, (out_strides, sizes, sharing))
     if (most := max(decode.grid, merge.grid if merge else 0, sharing.entries_at // spec.v_width)) > 2**30:
         raise NotImplementedError(f"this call has {most} tiles; the limit is 2**30")
     return Launches(decode, merge, sharing.entries_at + entries * CUT_WIDTH.value)
 
 
-def _lane_heads(problem: Problem, tiles: Tiles, store: Store) -> int:
-    """Memory is fastest in long runs, so rows that a tile would waste on padding go to neighbouring heads."""
-    strides, heads = axes(problem.options.layout, store.k.strides), 1
-    if problem.options.deterministic or strides.head != problem.k.dim:  # The first must not depend on the second.
-        return 1
-    while (
-        2 * heads <= X["heads"]
-        and 2 * heads * problem.decoded_rows <= tiles.block_q
-        and problem.k.head % (2 * heads) == 0
-    ):
-        heads *= 2
-    return heads
-
-
 def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Strides, Sizes, Sharing]) -> Launch:
     """A program is one warp. Many pieces are merged by many programs, a few columns each."""
     sharing = values[2]
     many = problem.options.deterministic or sharing.workers > 8 * sharing.requests
-    pieces = X["mp"] if many else 8
-    columns = min(X["me"] // pieces, decode.v_width)
+    pieces = 64 if many else 8
+    columns = min(1024 // pieces, decode.v_width)
     names = ("v_dim", "v_width", "unit", "additive", "scaled", "unbounded", "sinks", "early")
-    unused = {"stages": 1, "qk_dim": 0, "qk_width": 0, "left": X["before"], "right": X["after"], "wide": False}
+    unused = {"stages": 1, "qk_dim": 0, "qk_width": 0, "left": False, "right": False, "wide": False}
     spec = DecodeSpec(columns, pieces, **unused, **{name: getattr(decode, name) for name in names})
-    grid = entries * sharing.lanes.value * sharing.rows.value * cdiv(spec.v_dim, columns)
-    return Launch(merge_pieces, grid, values, spec, {"num_warps": X["mw"], "num_stages": 1} | spec.options())
+    grid = entries * problem.k.head * sharing.rows.value * cdiv(spec.v_dim, columns)
+    return Launch(merge_pieces, grid, values, spec, {"num_warps": 1, "num_stages": 1} | spec.options())
 
 
-def share_out(
-    problem: Problem, tiles: Tiles, target: Target, splits: int | None, v_width: int, heads: int = 1
-) -> Sharing:
+def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None, v_width: int) -> Sharing:
     """Nothing here depends on a length, so one graph serves them all."""
     requests, k, options = problem.sequences, problem.k, problem.options
-    rows, lanes = problem.decoded_rows * heads, k.head // heads
+    rows = problem.decoded_rows
     q_tiles = cdiv(rows, tiles.block_q)
     seen = (
         k.row if options.left is None or options.right is None else max(options.left + options.right + problem.q.row, 1)
     )
     blocks = min(cdiv(k.row, tiles.block_kv), cdiv(seen, tiles.block_kv) + 1)
-    workers = min(max(tiles.resident * target.units // (q_tiles * lanes), 1), requests * blocks)
-    if X["align"]:
-        workers = _aligned(workers, requests)
+    workers = min(max(tiles.resident * target.units // (q_tiles * k.head), 1), requests * blocks)
+    workers = _aligned(workers, requests)
     each, least = 0, 1
     if splits is not None:
         each = splits
@@ -135,15 +103,14 @@ def share_out(
         each = workers
     workers = each * requests or workers
     ways = 1 if each else 2
-    pieces = 0 if each == 1 else workers * ways * lanes * rows * (v_width + 4)
+    pieces = 0 if each == 1 else workers * ways * k.head * rows * (v_width + 4)
     by_request = int(each > 0 or requests <= workers)
     return Sharing(
         requests,
         workers,
         each,
         least,
-        Divisor.of(lanes),
-        Divisor.of(problem.q.head // lanes),
+        Divisor.of(k.head),
         Divisor.of(q_tiles),
         Divisor.of(rows),
         ways,

@@ -1,6 +1,6 @@
 """Sharing out the keys of a batch of requests among workers, by lengths that only the device knows.
 
-A worker is one program for each lane and tile of queries. Either every request has the same number of workers, or
+A worker is one program for each kv head and tile of queries. Either every request has the same number of workers, or
 the blocks of all requests are laid end to end and cut into equal shares. A request that is cut has a piece in each of
 some consecutive workers.
 """
@@ -16,16 +16,13 @@ from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Reach, Tile
 from warpwave.attn.tiles.table import Given
 
-_CHUNK = tl.constexpr(128)
-
 
 class Sharing(NamedTuple):
     requests: int
     workers: int
     each: int  # workers of each request; 0 for equal shares
     least: int  # blocks in a share
-    lanes: Divisor
-    group: Divisor  # query heads in a lane
+    kv_heads: Divisor
     tiles: Divisor  # of queries
     rows: Divisor  # queries x group, at most, of a request that may be cut
     ways: int  # places for a worker's pieces: 2 if it may both continue a request and open another
@@ -92,8 +89,8 @@ def share_of(
         skipped = (worker - number * sharing.each) * share
         own = tl.minimum(share, blocks - skipped)
     else:
-        totals = tl.zeros([_CHUNK], tl.int32)
-        for base in range(0, sharing.requests, _CHUNK):
+        totals = tl.zeros([SPEC.scan], tl.int32)
+        for base in range(0, sharing.requests, SPEC.scan):
             totals += _blocks_from(base, batch, sharing, sizes, SPEC)
         share = tl.maximum(tl.cdiv(tl.sum(totals), sharing.workers), sharing.least)
         number, skipped, own = worker * 0, worker * share, share
@@ -103,13 +100,13 @@ def share_of(
             passed = (tl.cumsum(counts, 0) <= skipped) & (counts > 0)
             number += tl.sum(passed.to(tl.int32))
             skipped -= tl.sum(tl.where(passed, counts, 0))
-            chunk += _CHUNK
+            chunk += SPEC.scan
     return number, skipped, own, share
 
 
 @triton.jit
 def _blocks_from(base: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
-    numbers = base + tl.arange(0, _CHUNK)
+    numbers = base + tl.arange(0, SPEC.scan)
     tile = request(tl.minimum(numbers, sharing.requests - 1), batch, sizes, SPEC)
     return tl.where(numbers < sharing.requests, blocks_of(tile, SPEC), 0)
 
@@ -119,14 +116,14 @@ def piece(
     scratch: tl.tensor,
     worker: tl.tensor,
     opens: tl.tensor,
-    lane: tl.tensor,
+    kv_head: tl.tensor,
     row: tl.tensor,
     sharing: Sharing,
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """Where a row of a piece lies: its sum of weighted values, and past their width its maximum and sum of weights."""
     place = worker * sharing.ways + tl.where(opens, sharing.ways - 1, 0)
-    number = (place * sharing.lanes.value + lane) * sharing.rows.value + row
+    number = (place * sharing.kv_heads.value + kv_head) * sharing.rows.value + row
     return scratch + number.to(tl.int64) * (SPEC.v_width + 4)
 
 
