@@ -1,8 +1,10 @@
+import dataclasses
 import math
 
 import pytest
 import torch
 
+from warpwave.attn import plan
 from warpwave.runtime import queues
 
 
@@ -32,3 +34,22 @@ def kernel_backend(backend):
     if backend == "reference":
         pytest.skip("concerns kernels")
     return backend
+
+
+@pytest.fixture
+def set_multiprocessors(device, monkeypatch):
+    """Plan as for a GPU of this size, which sets how many workers share the keys."""
+    queue = queues.queue_of(torch.empty(0, device=device).device)
+
+    def resize(units):
+        monkeypatch.setattr(queue, "target", dataclasses.replace(queue.target, units=units))
+        queues.forget()
+
+    return resize
+
+
+@pytest.fixture(params=["training", pytest.param("decode", marks=pytest.mark.slow)])
+def either_forward(request, monkeypatch):
+    """For a test with few queries and no gradient, which would otherwise meet the decode kernel alone."""
+    if request.param == "training":
+        monkeypatch.setattr(plan, "FEW_QUERIES", 0)

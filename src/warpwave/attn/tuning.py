@@ -19,6 +19,7 @@ class Tiles(NamedTuple):
     chunk: int = 0  # If not 0, the tile's own rows are loaded again at every step, this many columns at a time.
     twice: bool = False  # The backward loads a block anew for its second product, which on AMD wants it transposed.
     mfma: int = 0  # CDNA only: the side of the matrix instruction; 0 is 32, or 16 for a tile with a side of 16.
+    resident: int = 0  # Decode only: the programs for each multiprocessor that the keys are shared out among.
     source: str = ""  # how these were chosen: measured, or only compiled
 
     def __str__(self) -> str:
@@ -121,3 +122,33 @@ def portable_table(target: Target, dtype: str) -> Table:
     if target.vendor == "amd":
         return _searched(amd_family(target.arch))
     return _SM90 if target.arch == "sm90" else _NVIDIA
+
+
+def _decoding(block_kv: int, warps: int, stages: int, resident: int) -> Tiles:
+    return Tiles(16, block_kv, warps, stages, resident=resident)
+
+
+# Memory is fastest with about 64 KiB a multiprocessor on its way. Slower turns need more programs to keep that up.
+_DECODE = Table(
+    "measured on an H100",
+    ("plain", "busy", "float8"),
+    {
+        64: (_decoding(128, 4, 3, 1), _decoding(32, 2, 3, 4), _decoding(64, 2, 3, 4)),
+        128: (_decoding(64, 4, 3, 1), _decoding(32, 4, 3, 2), _decoding(32, 2, 3, 4)),
+        256: (_decoding(32, 4, 3, 1), _decoding(32, 4, 3, 1), _decoding(32, 4, 3, 2)),
+        512: (_decoding(16, 4, 3, 1)._replace(source="not measured"),) * 3,
+    },
+)
+
+
+def decode_tiles(target: Target, dtype: str, dim: int, rows: int, kind: str) -> Tiles:
+    """For `rows` queries x group. `kind` is "plain", "float8", or "busy" for pages, masks and mods."""
+    block_q = min(max(16, 1 << (rows - 1).bit_length()), 64 if dim <= 128 else 32 if dim <= 256 else 16)
+    if target.interpreted:
+        return Tiles(block_q, 64, 4, 1, resident=8, source=_INTERPRETER.source)
+    if dtype == "float32" or target.vendor == "amd":
+        return Tiles(16, 32 if dim <= 128 else 16, 4, 1, resident=4, source=_FLOAT32.source)
+    if block_q > 16:
+        return Tiles(block_q, 64 if dim <= 128 else 32, 4, 3, resident=2, source="not measured")
+    tiles = _DECODE.tiles(dim)[kind]
+    return tiles if target.arch == "sm90" else tiles._replace(source="those of an H100, not measured")
