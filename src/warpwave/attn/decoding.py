@@ -73,7 +73,7 @@ class Decoder:
             if (k.data_ptr() | v.data_ptr()) % 16:
                 k, v = (aligned(x) if x.data_ptr() % 16 else x for x in (k, v))
             if indices is not NO_INDICES:
-                indices = Indices(*self._located(*indices[:3]), *self._located(*indices[3:6]), *indices[6:])
+                indices = Indices._make([*self._located(*indices[:3]), *self._located(*indices[3:6]), *indices[6:]])
         out, lse = self._new_out(), self._new_lse() if with_lse or self._always_lse else self._null
         scratch, bundle = self._new_scratch(), self._bundle and self._bundle(extras, None, None)
         self._decode(stream, k, v, out, lse, scratch, q, *indices, *paging, bundle)

@@ -34,7 +34,7 @@ class Spec(StoreSpec):
 class Tokens(NamedTuple):
     """The last tokens of every request: the queries, or the new keys and values."""
 
-    count: int
+    length: int
     heads: int
     runs: int  # of heads
 
@@ -49,8 +49,8 @@ class Angles(NamedTuple):
 def _lowered(problem: CacheProblem, store: Store, target: Target, pairs: int = 0) -> tuple[Spec, Paging]:
     fields, paging = store.lowered("bshd", target)
     qk, v = problem.attention.q.dim, problem.attention.v.dim
-    widths = {"qk_dim": qk, "v_dim": v, "qk_width": tile_width(qk), "v_width": tile_width(v)}
-    return Spec(**fields, **widths, pairs=pairs, interleaved=pairs > 0 and problem.setting.interleaved), paging
+    fields |= {"qk_dim": qk, "v_dim": v, "qk_width": tile_width(qk), "v_width": tile_width(v)}
+    return Spec(**fields, pairs=pairs, interleaved=pairs > 0 and problem.setting.interleaved), paging
 
 
 def append_launch(problem: CacheProblem, store: Store, target: Target) -> Launch:
@@ -61,7 +61,7 @@ def append_launch(problem: CacheProblem, store: Store, target: Target) -> Launch
     new = Tokens(problem.added, problem.pool.head, cdiv(problem.pool.head, _HEADS.value))
     strides = tuple(Axes(0, 0, 0, 0) if y is None else Axes(*y.strides) for y in (x.q, x.k, x.v))
     angles = ((0, 0, 0, 0), 0) if x.cos is None else ((*x.cos.strides, *x.sin.strides), x.cos.shape[0])
-    each = queries.count * queries.runs + new.count * new.runs
+    each = queries.length * queries.runs + new.length * new.runs
     values = (strides, queries, new, *angles, paging, problem.capacity, each)
     return Launch(append_tokens, q.batch * each, values, spec, {"num_warps": 4} | spec.options())
 
@@ -98,21 +98,21 @@ def append_tokens(
     request, number = tl.program_id(0) // each, tl.program_id(0) % each
     _start, count = pages.extent(lengths, starts, request, paging.added, capacity)
     angles = Angles(cos, sin, angle_strides, angle_rows)
-    if number < queries.count * queries.runs:
+    if number < queries.length * queries.runs:
         if turned is not None:
             token, head = number // queries.runs, number % queries.runs * _HEADS + tl.arange(0, _HEADS)
             x = _read(q, strides[0], request, token, head, queries, count, angles, SPEC.qk_dim, SPEC.qk_width, SPEC)
             row, column = (
-                (request.to(tl.int64) * queries.count + token) * queries.heads + head,
+                (request.to(tl.int64) * queries.length + token) * queries.heads + head,
                 tl.arange(0, SPEC.qk_width),
             )
             wanted = (head < queries.heads)[:, None] & (column < SPEC.qk_dim)[None, :]
             tl.store(turned + row[:, None] * SPEC.qk_dim + column[None, :], x, mask=wanted)
     elif k is not None:
-        number -= queries.count * queries.runs
+        number -= queries.length * queries.runs
         token, head = number // new.runs, number % new.runs * _HEADS + tl.arange(0, _HEADS)
         length = tl.load(lengths + request)
-        slot, fits = length.to(tl.int32) + token, (length >= 0) & (length <= capacity - new.count)
+        slot, fits = length.to(tl.int32) + token, (length >= 0) & (length <= capacity - new.length)
         where = pages.places(page_table, request, pages.page_of(page_table, request, slot, fits, paging), slot, paging)
         if where.real:
             x = _read(k, strides[1], request, token, head, new, count, angles, SPEC.qk_dim, SPEC.qk_width, SPEC)
@@ -146,7 +146,7 @@ def _read(
             leads, pair, other = column % 2 == 0, column // 2, column ^ 1
         else:
             leads, pair, other = column < SPEC.pairs, column % SPEC.pairs, (column + SPEC.pairs) % (2 * SPEC.pairs)
-        turning, position = column < 2 * SPEC.pairs, count - tokens.count + token
+        turning, position = column < 2 * SPEC.pairs, count - tokens.length + token
         partner = tl.load(rows + other.to(tl.int64) * strides.dim, mask=real & turning, other=0.0)
         row, pair = tl.abs(position).to(tl.int64), pair.to(tl.int64)
         # Past the tables' end any number would pass for an answer.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warpwave.attn import operands
 from warpwave.attn.operands import Divisor, Sizes, Spec, Strides, cdiv
@@ -74,7 +74,7 @@ def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Str
     pieces = 64 if many else 8
     columns = min(1024 // pieces, decode.v_width)
     names = ("v_dim", "v_width", "unit", "additive", "scaled", "unbounded", "sinks", "early")
-    unused = {"stages": 1, "qk_dim": 0, "qk_width": 0, "left": False, "right": False, "wide": False}
+    unused: dict[str, Any] = {"stages": 1, "qk_dim": 0, "qk_width": 0, "left": False, "right": False, "wide": False}
     spec = DecodeSpec(columns, pieces, **unused, **{name: getattr(decode, name) for name in names})
     grid = entries * problem.k.head * sharing.rows.value * cdiv(spec.v_dim, columns)
     return Launch(merge_pieces, grid, values, spec, {"num_warps": 1, "num_stages": 1} | spec.options())

@@ -77,7 +77,7 @@ class Store(NamedTuple):
         sm = int(target.arch[2:]) if target.takes_ptx else 0
         converts = self.k.dtype == "float8_e4m3fn" and sm >= 89
         fields = {"cache_unit": unit, "converts": converts, "early": sm >= 90, **(float8._asdict() if float8 else {})}
-        k_strides, v_strides = (Axes(*(stride // (unit or 1) for stride in x[:3]), x[3]) for x in strides)
+        k_strides, v_strides = (Axes(*(stride // (unit or 1) for stride in x))._replace(dim=x[3]) for x in strides)
         spans = (
             sum((n - 1) * step for n, step in zip(*x, strict=True))
             for x in zip(shapes, (k_strides, v_strides), strict=True)

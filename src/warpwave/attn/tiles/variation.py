@@ -41,7 +41,7 @@ class Variation(NamedTuple):
     """Both are None for plain attention."""
 
     extras: Extras
-    numbers: Numbers
+    numbers: Any  # a `Numbers`
 
 
 def varied(
