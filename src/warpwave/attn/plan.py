@@ -76,8 +76,6 @@ def make_plan(
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
         tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
-    if problem.program.partials and target.arch.startswith("gfx103"):  # There the usual tile would overflow the LDS.
-        tiles["dq"] = tuning.portable_table(target, "float32").tiles(dim)["dq"]
     if backend == "portable":
         tiles = {name: (overrides or {}).get(name, shipped) for name, shipped in tiles.items()}
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.

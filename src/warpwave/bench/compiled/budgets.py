@@ -22,7 +22,7 @@ SPILLS = {
 }
 """Bytes of scratch memory a thread may use in a plain causal call, by head dim."""
 
-LARGE = 256
+LARGE = dict.fromkeys(SPILLS, 256) | dict.fromkeys(("gfx1100", "gfx1151", "gfx90a"), 768)
 """Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
 
 CLIFF = 1.1
@@ -64,7 +64,7 @@ def spill_budget(target: Target, call: Call) -> int | None:
     if not plain or target.vendor != "amd" or target.triton != SEARCHED_TRITON:
         return None
     budget = SPILLS[amd_family(target.arch)].get(call.dim)
-    return budget if budget is None or not call.large else budget + LARGE
+    return budget if budget is None or not call.large else budget + LARGE[amd_family(target.arch)]
 
 
 def _matrix_instructions(target: Target) -> str | None:
