@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.offline import run_job
+from tests.offline import run_job, run_python
 
 pytest.importorskip("triton")
 
@@ -112,3 +112,18 @@ def test_one_set_of_kernels_serves_every_length_and_batch_size(arch, backend, co
 @pytest.mark.slow
 def test_a_table_indexed_by_the_score_does_not_abort_the_pipeliner():
     assert named(compile_for("sm90", {"backend": "portable", "dim": 64, "form": "table by score"}), "portable_dkdv")
+
+
+@pytest.mark.slow
+def test_an_lse_of_2_gib_gets_wide_addresses_even_if_the_first_call_wants_none():
+    code = """
+import torch, warpwave as ww
+from warpwave.runtime import offline
+with offline.compiling_for("gfx942") as compiler:
+    for batch in (2, 2**13):
+        x = torch.empty(1, 1, 1, 1).half().expand(batch, 2**12, 16, 1)
+        ww.attention(x, x[:, :1].clone(), x[:, :1].clone())
+        print("pointer_range" in compiler.kernels[-1].asm["ttir"].partition("%lse:")[2].partition("loc(")[0])
+"""
+    done = run_python("-c", code)
+    assert done.stdout.split() == ["True", "False"], done.stderr

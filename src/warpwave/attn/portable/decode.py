@@ -75,6 +75,8 @@ def portable_decode(
     if SPEC.early:
         if SPEC.q_unit > 0 and not SPEC.packed:
             prefetch.request(queries, q_strides, kv_lengths, worker, kv_head, sharing, sizes, SPEC)
+        if page_table is not None:
+            prefetch.table(page_table, paging, sharing, sizes)
         gdc_wait()
         gdc_launch_dependents()
     number, skipped, own, share = shares.share_of(worker, batch, sharing, sizes, SPEC)

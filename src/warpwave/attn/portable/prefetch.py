@@ -33,6 +33,15 @@ def request(
 
 
 @triton.jit
+def table(page_table: tl.tensor, paging: Paging, sharing: Sharing, sizes: Sizes) -> None:
+    """A thousand entries for each program, the first of every row first, before any length is known."""
+    run, row = tl.program_id(0) // sharing.requests, tl.program_id(0) % sharing.requests
+    index = (run.to(tl.int64) * 128 + tl.arange(0, 128)) * 8
+    last = pages.page_index(sizes.kv_rows - 1, paging.size)
+    _prefetch(page_table + row.to(tl.int64) * paging.table_stride + index, index <= last)
+
+
+@triton.jit
 def piece(
     k: tl.tensor,
     v: tl.tensor,
