@@ -79,7 +79,7 @@ def test_packed_queries_may_be_spread_unevenly(device, ints, assert_decodes_righ
     q_lengths = rng.sample([9, 1, 1, 2, *[0] * 9], 13)
     kv_lengths = [rng.choice([0, 3, 70, 600][2 * (n > 1) :]) if n else rng.choice([0, 5]) for n in q_lengths]
     seqs, kv_seqs = (sequences("cu_seqlens", x, None, ints) for x in (q_lengths, kv_lengths))
-    tensors = inputs(device, batch=1, q_len=13, kv_len=sum(kv_lengths), layout="thd")
+    tensors = inputs(device, batch=1, q_len=13, kv_len=sum(kv_lengths) + 1000, layout="thd")
     assert_decodes_right(*tensors, deterministic, layout="thd", seqs=seqs, kv_seqs=kv_seqs, causal=True)
 
 
@@ -89,10 +89,22 @@ def test_key_spans(device, ints, assert_decodes_right):
     assert_decodes_right(*inputs(device, batch=3, q_len=2), mask=mask)
 
 
-def test_bias_sinks_and_a_mask_tensor(device, assert_decodes_right):
-    bias, mask = torch.randn(2, 2, 3, 300, device=device), torch.rand(2, 1, 3, 300, device=device) < 0.7
+def test_bias_and_sinks(device, assert_decodes_right):
+    bias = torch.randn(2, 2, 3, 300, device=device)
     bias[0, :, :, :128] = bias[1, 0, 1] = torch.finfo(bias.dtype).min
-    assert_decodes_right(*inputs(device, q_len=3), bias=bias, mask=mask, sinks=torch.randn(2, device=device))
+    assert_decodes_right(*inputs(device, q_len=3), bias=bias, sinks=torch.randn(2, device=device))
+
+
+def test_a_mask_that_can_skip_blocks_stays_on_the_forward(backend, device):
+    for mask in (torch.rand(2, 1, 1, 300, device=device) < 0.7, lambda b, h, i, j: j % 3 == 0):
+        assert "forward" in ww.explain(*inputs(device), mask=mask, backend=backend).tiles
+
+
+@pytest.mark.parametrize("kv_lengths", [(700, 3), (70, 900)], ids=str)
+def test_a_chunk_among_empty_sequences_is_shared_out_by_its_queries(device, ints, assert_decodes_right, kv_lengths):
+    seqs, kv_seqs = (sequences("cu_seqlens", [*x, *[0] * 42], None, ints) for x in ((43, 1), kv_lengths))
+    tensors = inputs(device, batch=1, q_len=44, kv_len=sum(kv_lengths) + 3000, layout="thd")
+    assert_decodes_right(*tensors, layout="thd", seqs=seqs, kv_seqs=kv_seqs, causal=True)
 
 
 def test_rotary(device, assert_decodes_right):

@@ -259,3 +259,16 @@ def test_pieces_with_position_offsets_add_up_to_the_whole(backend, device):
     )
     for i, name in enumerate(("dq", "dk", "dv")):
         assert_within_contract(name, grads[i].to(q.dtype), exact[2 + i], in_dtype[2 + i])
+
+
+def test_the_schemas_that_exported_programs_hold_stay_as_they_are():
+    settings = (
+        "Tensor? q_cu_seqlens, Tensor? q_lengths, Tensor? q_starts, Tensor? kv_cu_seqlens, Tensor? kv_lengths, "
+        "Tensor? kv_starts, Tensor? first, Tensor? end, Tensor? valid, Tensor[] extras, str layout, SymInt? left, "
+        "SymInt? right, bool bottom_right, float? scale, bool deterministic, str? backend, SymInt q_offset, "
+        "SymInt kv_offset, str names, float dropout, float? softcap, str? score_mod, SymInt[] score_ints, "
+        "float[] score_floats, str? mask, SymInt[] mask_ints, float[] mask_floats, SymInt[] mask_shape, "
+        "SymInt[] max_lengths, int[] gradients"
+    )
+    assert f"Tensor v, {settings}, SymInt? max_q" in str(torch.ops.warpwave.attention_forward.default._schema)
+    assert f"Tensor? dlse, {settings})" in str(torch.ops.warpwave.attention_backward.default._schema)

@@ -1,6 +1,10 @@
 """The judging of compiled kernels, on made-up reports."""
 
+from pathlib import Path
+
 import pytest
+
+from tests.offline import run_python
 
 pytest.importorskip("triton")
 
@@ -36,7 +40,6 @@ def test_cost_counts_the_unmasked_loop_for_each_useful_flop():
         ({"product": "v_fma_f32"}, ("causal",), "no matrix instruction"),
         ({"spilled": 4}, ("causal", "packed"), "spills 4 bytes"),
         ({"after": "buffer_atomic_add_f32"}, ("causal", "dropout"), "has atomics"),
-        ({"after": "global_atomic_pk_add_bf16"}, ("bias",), "16-bit atomics"),
     ],
 )
 def test_each_fault_gets_its_own_complaint(changes, options, complaint):
@@ -48,3 +51,10 @@ def test_each_fault_gets_its_own_complaint(changes, options, complaint):
 def test_head_dim_128_may_cost_a_tenth_more_than_64(others, cliffs):
     by_call = {Call(64): forward(64, others=92), Call(128): forward(128, others=others)}
     assert len(list(budgets.cliffs(TARGET, by_call))) == cliffs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx942"])
+def test_an_atomic_on_16_bits_is_found_whatever_instructions_it_becomes(arch):
+    done = run_python(Path(__file__).with_name("atomics_job.py"), arch)
+    assert done.stdout.splitlines() == ["[]", *["['add has 16-bit atomics']"] * 2], done.stderr

@@ -14,7 +14,7 @@ from warpwave.attn.variant import PLAIN, Variant
 VARIED = (
     "Tensor[] extras, "
     "str layout, SymInt? left, SymInt? right, bool bottom_right, float? scale, bool deterministic, str? backend, "
-    "SymInt q_offset, SymInt kv_offset, bool inference, str names, float dropout, float? softcap, "
+    "SymInt q_offset, SymInt kv_offset, str names, float dropout, float? softcap, "
     "str? score_mod, SymInt[] score_ints, float[] score_floats, str? mask, SymInt[] mask_ints, float[] mask_floats, "
     "SymInt[] mask_shape, SymInt[] max_lengths, int[] gradients"
 )
@@ -22,18 +22,21 @@ VARIED = (
 _SETTINGS = ", ".join(f"Tensor? {name}" for name in Indices._fields) + ", " + VARIED
 EXTRAS = len(Indices._fields)
 """Where the extras lie among the settings."""
-_VARIANT = EXTRAS + len(Options._fields)
+_VARIANT = EXTRAS + len(Options._fields) - 1
+_INFERENCE = " inference"  # Exported programs hold the ops' schemas, so this option travels as the end of `names`.
 
 
 def pack(indices: Sequence[Tensor | None], extras: Sequence[Tensor], options: Options) -> tuple[Any, ...]:
     """The settings: what both ops take after their own tensors."""
-    return (*indices, list(extras), *options[:-1], *[list(x) if isinstance(x, tuple) else x for x in options.variant])
+    names = options.variant.names + _INFERENCE if options.inference else options.variant.names
+    fields = [list(x) if isinstance(x, tuple) else x for x in options.variant[1:]]
+    return (*indices, list(extras), *options[:-2], names, *fields)
 
 
 def unpack(settings: Sequence[Any]) -> tuple[Indices, Options, tuple[Tensor, ...]]:
-    fields = settings[_VARIANT : _VARIANT + len(Variant._fields)]
-    variant = Variant._make(tuple(x) if isinstance(x, list) else x for x in fields)
-    options = Options._make((*settings[EXTRAS + 1 : _VARIANT], variant))
+    names, *fields = settings[_VARIANT : _VARIANT + len(Variant._fields)]
+    variant = Variant._make([names.removesuffix(_INFERENCE), *(tuple(x) if isinstance(x, list) else x for x in fields)])
+    options = Options._make((*settings[EXTRAS + 1 : _VARIANT], names.endswith(_INFERENCE), variant))
     return Indices(*settings[:EXTRAS]), options, tuple(settings[EXTRAS])
 
 

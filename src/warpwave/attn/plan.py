@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from warpwave.attn import tuning
+from warpwave.attn.mods.band import as_window
 from warpwave.attn.problem import MAX_ROWS, Problem
 from warpwave.runtime import versions
 from warpwave.runtime.backends import BACKENDS
@@ -67,7 +68,9 @@ def make_plan(
         return Plan(backend, target, {}, declined)
     dim = max(problem.q.dim, problem.v.dim)
     if backend == "portable" and decode.wanted:
-        shipped = tuning.decode_tiles(target, problem.dtype, dim, problem.decoded_rows, _decode_kind(problem, decode))
+        shipped = tuning.decode_tiles(
+            target, problem.dtype, dim, problem.decoded_rows, _decode_kind(problem, target, decode)
+        )
         chosen = (overrides or {}).get("decode", shipped)
         stages = 1 if problem.program.loads_by_score() else chosen.stages
         return Plan(backend, target, {"decode": chosen._replace(stages=stages)}, declined)
@@ -90,15 +93,19 @@ def _has_few_queries(problem: Problem) -> bool:
     variant, spans = problem.variant, problem.indices.first
     if not problem.options.inference or variant.gradients or variant.dropout:
         return False
+    if as_window(problem).program.mask is not None:  # Only the forward skips the blocks that a mask hides.
+        return False
     if problem.packed:
         return problem.q.row <= problem.sequences and (spans is None or spans.shape[1] <= FEW_QUERIES)
     return problem.q.row <= FEW_QUERIES
 
 
-def _decode_kind(problem: Problem, decode: Decode) -> str:
+def _decode_kind(problem: Problem, target: Target, decode: Decode) -> str:
     """A deterministic call gets the same tiles, and so the same bits, with pages as without."""
     mods = not (problem.program.score is problem.program.mask is problem.indices.valid is None)
-    return "float8" if decode.float8 else "busy" if decode.paged or mods or problem.options.deterministic else "plain"
+    many = problem.sequences * problem.k.head > 4 * target.units  # A program then often waits to start a request.
+    busy = decode.paged or mods or many or problem.options.deterministic
+    return "float8" if decode.float8 else "busy" if busy else "plain"
 
 
 def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:

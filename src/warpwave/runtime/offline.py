@@ -31,6 +31,7 @@ class Report:
     stages: int
     assembly: str = dataclasses.field(repr=False)
     loops: list[list[str]] = dataclasses.field(repr=False)  # the opcodes of each
+    narrow_atomics: bool = False  # on 16-bit values; on most AMD targets only the IR shows that
 
     @functools.cached_property
     def opcodes(self) -> list[str]:
@@ -128,5 +129,7 @@ def _nvidia_report(kernel: Any) -> Report:
 
 
 def _report(kernel: Any, registers: int, spilled: int, text: str, loops: list[list[str]]) -> Report:
-    made = kernel.metadata
-    return Report(kernel.name, registers, spilled, made.shared, made.num_warps, made.num_stages, text, loops)
+    made, narrow = kernel.metadata, re.search(r"atomic_(rmw|cas) .*\b\d*x?(b?f16|i16)\b", kernel.asm["ttgir"])
+    return Report(
+        kernel.name, registers, spilled, made.shared, made.num_warps, made.num_stages, text, loops, bool(narrow)
+    )

@@ -159,3 +159,19 @@ def test_a_mod_may_mask_whole_pieces_with_a_large_number(backend, device):
     call = cached_call(device, [200], heads=(2, 1), ramp=True, splits=4)
     call["score_mod"] = lambda s, b, h, q_idx, kv_idx: torch.where((kv_idx < 128) | (h == 1), -1e9, s)
     assert ww.cached_attention(**call, backend=backend)[0, 0, :, 0].tolist() == close_to([163.5, 99.5])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_queries_in_the_left_padding_give_zeros_whatever_they_hold(backend, device, ints, causal):
+    q, k, v = torch.randn(3, 2, 4, 2, 64, device=device).half()
+    for x in (q, k, v):
+        x[1, :2] = torch.nan
+    options = {"causal": causal, "sinks": torch.randn(2, device=device), "return_lse": True}
+    seqs, caches = (
+        ww.Sequences(lengths=ints([4, 2]), starts=ints([0, 2])),
+        torch.full_like(torch.stack([k, v]), torch.nan),
+    )
+    got = ww.cached_attention(q, *caches, ints([0, 0]), k=k, v=v, starts=seqs.starts, backend=backend, **options)
+    torch.testing.assert_close(got, ww.attention(q, k, v, seqs=seqs, backend="reference", **options), atol=2e-3, rtol=0)
+    assert got[0][1, :2].eq(0).all()
+    assert got[1][1, :, :2].isneginf().all()

@@ -1,5 +1,6 @@
 """`cached_attention`. It puts the arguments in one form, and stays traceable by `torch.compile`."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -108,6 +109,12 @@ def cached_attention(
             torch.autograd.graph.increment_version((k_cache, v_cache))  # Autograd does not see what a kernel writes.
     else:
         out, lse = ops.call(tensors, setting, options, extras)
+    if starts is not None and (options.right != 0 or (sinks is not None and return_lse)):
+        # Queries in the left padding. Under a causal mask they see nothing, and need no more.
+        slot = lengths[:, None] + torch.arange(-q.shape[1], 0, device=q.device) + (0 if k is None else k.shape[1])
+        padding = slot < starts[:, None]
+        out = out.masked_fill(padding[:, :, None, None], 0)
+        lse = lse.masked_fill(padding[:, None], -math.inf) if return_lse else lse
     out = out if out.dtype == result_dtype else out.to(result_dtype)
     return (out, lse) if return_lse else out
 

@@ -88,15 +88,20 @@ def portable_decode(
     while tl.condition((own > 0) & (number < sharing.requests), disable_licm=True):
         tile = shares.request(number, batch, sizes, SPEC)
         blocks, rows = shares.blocks_of(tile, SPEC), tile.q_len * sizes.group.value
-        taken = tl.minimum(blocks - skipped, own)
-        # A packed request with more queries than the rest has no room for pieces, and its first worker does it all.
-        whole = (taken == blocks) | (rows > sharing.rows.value)
-        begin = tile.reach.lo // SPEC.block_kv + skipped
-        stop = begin + tl.where(whole, blocks, taken)
-        rows = tl.where(whole & (skipped > 0), 0, rows)
+        sweeps = shares.sweeps_of(tile, sharing, sizes, SPEC)
+        taken = tl.minimum(blocks * sweeps - skipped, own)
+        whole, begin, first_row = taken == blocks, tile.reach.lo // SPEC.block_kv + skipped, first_tile * SPEC.block_q
+        stop = begin + taken
+        if SPEC.packed:  # noqa: SIM102  (the first is decided as it compiles)
+            if rows > sharing.rows.value:  # This worker takes the sweeps that start in its share.
+                span = tl.where(sweeps > 1, sharing.tiles.value * SPEC.block_q, rows)
+                whole, begin = rows > 0, begin - skipped
+                stop = begin + blocks
+                first_row += tl.cdiv(skipped, blocks) * span
+                rows = tl.minimum(rows, tl.cdiv(skipped + taken, blocks) * span)
         if SPEC.early:
             prefetch.piece(keys, values, page_table, paging, tile, kv_head, begin, stop, SPEC)
-        for top in tl.range(first_tile * SPEC.block_q, rows, sharing.tiles.value * SPEC.block_q, disable_licm=True):
+        for top in tl.range(first_row, rows, sharing.tiles.value * SPEC.block_q, disable_licm=True):
             row = top + tl.arange(0, SPEC.block_q)
             asking = _rows_of(row, kv_head, sizes)
             q = _load_queries(queries, q_strides, tile, asking, SPEC)

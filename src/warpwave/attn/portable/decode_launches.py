@@ -51,7 +51,7 @@ def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Stor
         cached=store.added is not None,
         scan=32 if problem.sequences <= 64 else 256,
     )
-    sharing, sizes = share_out(problem, tiles, target, splits, spec.v_width), operands.sizes_of(problem)
+    sharing, sizes = share_out(problem, tiles, target, splits, spec), operands.sizes_of(problem)
     q = Axes(*in_units, 1) if in_units else axes(layout, q_strides, no_batch=0)
     values = (q, out_strides, operands.span_strides(problem), paging, numbers, sizes, sharing)
     options = (
@@ -61,16 +61,20 @@ def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Stor
     entries = sharing.requests if sharing.by_request else sharing.workers
     merge = None
     if sharing.each != 1 and sharing.workers != 1:
-        merge = _merge(problem, spec, entries, (out_strides, sizes, sharing))
+        # By the card and not by `sharing`, which follows the length: a growing cache must not compile anew.
+        pieces = splits or tiles.resident * target.units // (problem.k.head * problem.sequences)
+        many = problem.options.deterministic or pieces > 8
+        merge = _merge(problem, spec, entries, many, (out_strides, sizes, sharing))
     if (most := max(decode.grid, merge.grid if merge else 0, sharing.entries_at // spec.v_width)) > 2**30:
         raise NotImplementedError(f"this call has {most} tiles; the limit is 2**30")
     return Launches(decode, merge, sharing.entries_at + entries * CUT_WIDTH.value)
 
 
-def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Strides, Sizes, Sharing]) -> Launch:
+def _merge(
+    problem: Problem, decode: DecodeSpec, entries: int, many: bool, values: tuple[Strides, Sizes, Sharing]
+) -> Launch:
     """A program is one warp. Many pieces are merged by many programs, a few columns each."""
     sharing = values[2]
-    many = problem.options.deterministic or sharing.workers > 8 * sharing.requests
     pieces = 64 if many else 8
     columns = min(1024 // pieces, decode.v_width)
     names = ("v_dim", "v_width", "unit", "additive", "scaled", "unbounded", "sinks", "early")
@@ -80,7 +84,7 @@ def _merge(problem: Problem, decode: DecodeSpec, entries: int, values: tuple[Str
     return Launch(merge_pieces, grid, values, spec, {"num_warps": 1, "num_stages": 1} | spec.options())
 
 
-def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None, v_width: int) -> Sharing:
+def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None, spec: DecodeSpec) -> Sharing:
     """Nothing here depends on a length, so one graph serves them all."""
     requests, k, options = problem.sequences, problem.k, problem.options
     rows = problem.decoded_rows
@@ -89,21 +93,22 @@ def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None
         k.row if options.left is None or options.right is None else max(options.left + options.right + problem.q.row, 1)
     )
     blocks = min(cdiv(k.row, tiles.block_kv), cdiv(seen, tiles.block_kv) + 1)
-    workers = min(max(tiles.resident * target.units // (q_tiles * k.head), 1), requests * blocks)
+    workers = min(_filling(tiles.resident * target.units, q_tiles * k.head), requests * blocks)
     workers = _aligned(workers, requests)
+    short = min(k.row, seen) <= _SHORT or (problem.packed and k.row <= requests * tiles.block_kv)
     each, least = 0, 1
     if splits is not None:
         each = splits
-    elif options.deterministic:  # Then a request's pieces depend on its own length alone.
+    elif options.deterministic and spec.cached:  # Then a request's pieces depend on its own length alone.
         least = cdiv(_INVARIANT_KEYS, tiles.block_kv)
         each = min(_INVARIANT_PIECES, cdiv(blocks, least))
-    elif min(k.row, seen) <= _SHORT or requests * blocks > 2**30:
+    elif short or (requests + problem.packed * problem.q.row * q_tiles) * blocks > 2**30:
         each = 1
     elif requests == 1:
         each = workers
     workers = each * requests or workers
     ways = 1 if each else 2
-    pieces = 0 if each == 1 else workers * ways * k.head * rows * (v_width + 4)
+    pieces = 0 if each == 1 else workers * ways * k.head * rows * (spec.v_width + 4)
     by_request = int(each > 0 or requests <= workers)
     return Sharing(
         requests,
@@ -117,6 +122,12 @@ def share_out(problem: Problem, tiles: Tiles, target: Target, splits: int | None
         by_request,
         pieces,
     )
+
+
+def _filling(places: int, each: int) -> int:
+    """Workers of `each` programs that nearly fill the GPU's places, or else a few times as many places."""
+    counts = [(times * places // each, times * places) for times in range(1, 5)]
+    return max(next((n for n, room in counts if 8 * n * each >= 7 * room), counts[-1][0]), 1)
 
 
 def _aligned(workers: int, requests: int) -> int:

@@ -78,6 +78,16 @@ def blocks_of(tile: Tile, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def sweeps_of(tile: Tile, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
+    """A packed request with several queries has no room for pieces. Equal shares take whole sweeps of it instead."""
+    if SPEC.packed:
+        sweeps = tl.cdiv(tile.q_len * sizes.group.value, sharing.tiles.value * SPEC.block_q)
+        return tl.where(sharing.each > 0, 1, tl.maximum(sweeps, 1))
+    else:
+        return 1
+
+
+@triton.jit
 def share_of(
     worker: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -108,7 +118,7 @@ def share_of(
 def _blocks_from(base: tl.tensor, batch: Batch, sharing: Sharing, sizes: Sizes, SPEC: tl.constexpr) -> tl.tensor:
     numbers = base + tl.arange(0, SPEC.scan)
     tile = request(tl.minimum(numbers, sharing.requests - 1), batch, sizes, SPEC)
-    return tl.where(numbers < sharing.requests, blocks_of(tile, SPEC), 0)
+    return tl.where(numbers < sharing.requests, blocks_of(tile, SPEC) * sweeps_of(tile, sharing, sizes, SPEC), 0)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from warpwave.attn.tuning import amd_family
-from warpwave.bench.compiled.calls import Call
+from warpwave.bench.compiled.calls import GROUP, Call
 from warpwave.bench.compiled.passes import Pass
 from warpwave.runtime.target import Target
 
@@ -21,6 +21,9 @@ SPILLS = {
     "gfx950": {64: 0, 128: 0, 256: 128},
 }
 """Bytes of scratch memory a thread may use in a plain causal call, by head dim."""
+
+DECODE_SPILLS = {"gfx1030": {256: 768}, "gfx1100": {256: 64}, "gfx1151": {256: 64}}
+"""The same for a plain decode of 16 rows at head dims 64, 128 and 256, with pages or without. Those not listed have 0."""
 
 LARGE = dict.fromkeys(SPILLS, 256) | dict.fromkeys(("gfx1100", "gfx1151", "gfx90a"), 768)
 """Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
@@ -39,8 +42,8 @@ def broken(target: Target, call: Call, passes: Sequence[Pass]) -> Iterator[str]:
                 yield f"{x.name} needs {x.shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
             if each.tiles and wanted and not any(re.match(wanted, code) for code in x.loop):
                 yield f"{x.name} has no matrix instruction in its loop"
-            if narrow := sorted(code for code in x.atomics if re.search("f16|bf16|cmpswap_b16", code, re.IGNORECASE)):
-                yield f"{x.name} has 16-bit atomics: {', '.join(narrow)}"
+            if x.narrow_atomics:
+                yield f"{x.name} has 16-bit atomics"
             if x.atomics and x.name.startswith("portable") and not {"bias", "score-mod"} & set(call.options):
                 yield f"{x.name} has atomics: {', '.join(sorted(x.atomics))}"
         if spills is not None and each.spilled_bytes > spills:
@@ -60,11 +63,21 @@ def cliffs(target: Target, by_call: Mapping[Call, Sequence[Pass]]) -> Iterator[s
 
 
 def spill_budget(target: Target, call: Call) -> int | None:
+    if call.queries:
+        return _decode_spill_budget(target, call)
     plain = call.dtype != "float32" and set(call.options) - {"packed", "deterministic"} == {"causal"}
     if not plain or target.vendor != "amd" or target.triton != SEARCHED_TRITON:
         return None
     budget = SPILLS[amd_family(target.arch)].get(call.dim)
     return budget if budget is None or not call.large else budget + LARGE[amd_family(target.arch)]
+
+
+def _decode_spill_budget(target: Target, call: Call) -> int | None:
+    plain = call.dtype != "float32" and set(call.options) - {"paged", "append", "deterministic"} == {"causal"}
+    searched = call.queries * GROUP <= 16 and call.dim in (64, 128, 256) and not call.large
+    if not (plain and searched) or target.vendor != "amd" or target.triton != SEARCHED_TRITON:
+        return None
+    return DECODE_SPILLS.get(amd_family(target.arch), {}).get(call.dim, 0)
 
 
 def _matrix_instructions(target: Target) -> str | None:
