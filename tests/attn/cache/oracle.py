@@ -165,7 +165,10 @@ def expected(call, dtype):
     if score_mod is not None:
         options["score_mod"] = lambda s, b, h, i, j: score_mod(s, b, h, i + shift[b], j)
     with torch.no_grad():
-        return eager(q, *dense, kv_seqs=ww.Sequences(lengths=counts), causal=call.get("causal", True), **options)
+        out, lse = eager(q, *dense, kv_seqs=ww.Sequences(lengths=counts), causal=call.get("causal", True), **options)
+    for number, count in enumerate(counts.tolist() if "starts" in call else ()):  # Queries in the left padding.
+        out[number, : max(queries - count, 0)], lse[number, :, : max(queries - count, 0)] = 0, -torch.inf
+    return out, lse
 
 
 def assert_results_right(results, call):

@@ -151,3 +151,25 @@ def test_autograd_notices_an_append_to_a_tensor_that_it_saved(backend, device):
     assert_appended(before, call)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.slow
+@pytest.mark.real_buffers
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("sliced_inside", [False, True])
+def test_inductor_appends_to_views_of_one_tensor_whatever_their_offsets(device, sliced_inside, dynamic):
+    def on_views(q, k_cache, v_cache, lengths, k, v):
+        return ww.cached_attention(q, k_cache, v_cache, lengths, k=k, v=v, backend="reference")
+
+    def on_layers(q, layers, *rest):
+        return on_views(q, layers[1, 0], layers[1, 1], *rest)
+
+    torch.compiler.reset()
+    attend = torch.compile(on_layers if sliced_inside else on_views, fullgraph=True, dynamic=dynamic)
+    for batch, capacity in ((3, 37), (5, 37), (4, 21)):
+        layers, (q, k, v) = torch.randn(2, 2, batch, capacity, 2, 16, device=device), torch.randn(3, batch, 1, 2, 16)
+        q, *rest = (x.to(device, copy=True) for x in (q, torch.arange(batch) + 9, k, v))
+        twin = layers.clone()
+        got = attend(q, layers, *rest) if sliced_inside else attend(q, *layers[1], *rest)
+        assert torch.equal(got, on_layers(q, twin, *rest))
+        assert torch.equal(layers, twin)

@@ -33,8 +33,23 @@ def _run(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:
+    x = Tensors(*args[:_COUNT])
+    if x.k is not None:
+        _fix_offset(x.k_cache)
+        _fix_offset(x.v_cache)
     problem = execute.describe(*_unpack(args)).attention
     return args[0].new_empty(problem.out), args[0].new_empty(problem.lse_shape, dtype=torch.float32)
+
+
+def _fix_offset(cache: Tensor) -> None:
+    """Inductor takes a symbolic offset of a view that an op writes for 0, and would have us write the wrong memory.
+
+    So the graph is specialised on every size that the offset depends on.
+    """
+    offset = cache.storage_offset()
+    if isinstance(offset, torch.SymInt):
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
 
 
 def _mapped(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
