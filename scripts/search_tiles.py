@@ -9,11 +9,11 @@ import json
 import math
 import multiprocessing
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from warpwave.attn import tuning
 from warpwave.attn.overrides import pinned
@@ -43,6 +43,8 @@ OTHERS = {
 # A count of instructions sees no latency. These two allowances for it are judgements, not measurements.
 LONE_WAVE = 1.25  # on the cost of a tile that leaves a SIMD one wave, and so nothing to run while it waits
 TUNED_BY_OTHERS = 0.95
+
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -81,9 +83,9 @@ class Worker:
     def __init__(self) -> None:
         self._pool = self._start()
 
-    def measure(self, entry: Entry, tiles: Tiles, call: Call) -> Found | None:
+    def run(self, job: Callable[[Entry, Tiles, Call], T], entry: Entry, tiles: Tiles, call: Call) -> T | None:
         try:
-            return self._pool.submit(measure, entry, tiles, call).result()
+            return self._pool.submit(job, entry, tiles, call).result()
         except BrokenProcessPool:
             self._pool = self._start()
         except RuntimeError as error:  # A pass of Triton's failed.
@@ -161,7 +163,7 @@ def search(entry: Entry, shipped: Tiles, steps: int, worker: Worker) -> tuple[Ti
     def attempt(x: Tiles) -> None:
         seen.setdefault(x, [])
         call = calls[len(seen[x])]
-        seen[x].append(found := worker.measure(entry, x, call))
+        seen[x].append(found := worker.run(measure, entry, x, call))
         verdict = f"cost {found.cost:.0f}, spills {found.spilled_bytes}" if found else "refused"
         print(f"  {x}; {call}: {verdict}", file=sys.stderr)
 
@@ -185,6 +187,31 @@ def search(entry: Entry, shipped: Tiles, steps: int, worker: Worker) -> tuple[Ti
     return best, worst(best)
 
 
+def _rows(entry: Entry) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    rows = json.loads((TABLES / f"{entry.arch}.json").read_bytes())
+    (row,) = (x for x in rows if (x["dim"], x["pass"]) == (entry.dim, entry.name))
+    return rows, row
+
+
+def shipped_tiles(entry: Entry) -> Tiles | None:
+    """None if they were measured, which outranks any count."""
+    _, row = _rows(entry)
+    return None if row["source"].startswith("measured") else Tiles(**row["tiles"])
+
+
+def ship(entry: Entry, tiles: Tiles) -> None:
+    rows, row = _rows(entry)
+    row["tiles"] = {name: value for name, value in tiles._asdict().items() if value}
+    row["source"] = f"compiled for {entry.arch}, not measured"
+    text = "[\n" + ",\n".join(json.dumps(x) for x in rows) + "\n]\n"
+    write_atomically(TABLES / f"{entry.arch}.json", text.encode())
+
+
+def require_searched_triton() -> None:
+    if versions.installed() != budgets.SEARCHED_TRITON:
+        sys.exit(f"the budgets are those of Triton {versions.dotted(budgets.SEARCHED_TRITON)}; install that")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", nargs="+", choices=tuning.AMD_TARGETS, default=tuning.AMD_TARGETS)
@@ -192,20 +219,14 @@ def main() -> None:
     parser.add_argument("--passes", nargs="+", choices=PASSES, default=PASSES)
     parser.add_argument("--steps", type=int, default=10, help="candidates for each entry, and more while none fits")
     args = parser.parse_args()
-    if versions.installed() != budgets.SEARCHED_TRITON:
-        sys.exit(f"the budgets are those of Triton {versions.dotted(budgets.SEARCHED_TRITON)}; install that")
+    require_searched_triton()
     worker = Worker()
     for entry in (Entry(arch, dim, name) for dim in args.dim for arch in args.target for name in args.passes):
-        path = TABLES / f"{entry.arch}.json"
-        rows = json.loads(path.read_bytes())
-        (row,) = (x for x in rows if (x["dim"], x["pass"]) == (entry.dim, entry.name))
-        if row["source"].startswith("measured"):
-            continue  # A measurement outranks any count.
-        tiles, found = search(entry, Tiles(**row["tiles"]), args.steps, worker)
+        if (shipped := shipped_tiles(entry)) is None:
+            continue
+        tiles, found = search(entry, shipped, args.steps, worker)
         print(f"{entry.arch} {entry.dim} {entry.name}: {tiles}; cost {found.cost:.0f}, spills {found.spilled_bytes}")
-        row["tiles"] = {name: value for name, value in tiles._asdict().items() if value}
-        row["source"] = f"compiled for {entry.arch}, not measured"
-        write_atomically(path, ("[\n" + ",\n".join(json.dumps(x) for x in rows) + "\n]\n").encode())
+        ship(entry, tiles)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,9 @@ def test_it_prints_what_each_kernel_of_a_call_costs_and_writes_the_assembly(tmp_
     [
         (["--target", "gfx1100", "radeon"], "'radeon' is not an architecture"),
         (["--target", "gfx906"], "gfx906 runs on the reference backend"),
+        (["--target", "gfx942", "--queries", "0"], "--queries is 0"),
+        pytest.param(["--target", "gfx942", "--with", "paged"], "give --queries", marks=pytest.mark.slow),
+        pytest.param(["--target", "gfx942", "--queries", "1", "--with", "bias"], "have bias", marks=pytest.mark.slow),
         pytest.param(["--target", "gfx942", "--dim", "600"], "the limit is 512", marks=pytest.mark.slow),
         pytest.param(["--target", "gfx942", "--backend", "hopper"], "needs an H100", marks=pytest.mark.slow),
     ],

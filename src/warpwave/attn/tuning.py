@@ -97,7 +97,7 @@ _INTERPRETER = Table(
 
 
 AMD_TARGETS = ("gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
-"""Each has a table under tables/, which scripts/search_tiles.py writes."""
+"""Each has a table under tables/, which scripts/search_tiles.py and scripts/search_decode_tiles.py write."""
 
 
 def amd_family(arch: str) -> str:
@@ -106,12 +106,12 @@ def amd_family(arch: str) -> str:
 
 
 @functools.cache
-def _searched(family: str) -> Table:
+def _searched(family: str, passes: tuple[str, ...] = _PORTABLE_PASSES) -> Table:
     entries = json.loads((resources.files("warpwave.attn") / "tables" / f"{family}.json").read_bytes())
     by_dim: dict[int, dict[str, Tiles]] = {}
     for entry in entries:
         by_dim.setdefault(entry["dim"], {})[entry["pass"]] = Tiles(**entry["tiles"], source=entry["source"])
-    return Table("", _PORTABLE_PASSES, {dim: tuple(row[x] for x in _PORTABLE_PASSES) for dim, row in by_dim.items()})
+    return Table("", passes, {dim: tuple(row[x] for x in passes) for dim, row in by_dim.items()})
 
 
 def portable_table(target: Target, dtype: str) -> Table:
@@ -141,13 +141,21 @@ _DECODE = Table(
 )
 
 
+def _widened(tiles: Tiles, block_q: int) -> Tiles:
+    """Every 16 rows get the waves that the first have, and a unit keeps its number of waves."""
+    warps = min(tiles.warps * block_q // tiles.block_q, 8)
+    return tiles._replace(block_q=block_q, warps=warps, resident=max(tiles.resident * tiles.warps // warps, 1))
+
+
 def decode_tiles(target: Target, dtype: str, dim: int, rows: int, kind: str) -> Tiles:
     """For `rows` queries x group. `kind` is "plain", "float8", or "busy" for pages, masks and mods."""
     block_q = min(max(16, 1 << (rows - 1).bit_length()), 64 if dim <= 128 else 32 if dim <= 256 else 16)
     if target.interpreted:
         return Tiles(block_q, 64, 4, 1, resident=8, source=_INTERPRETER.source)
-    if dtype == "float32" or target.vendor == "amd":
+    if dtype == "float32":
         return Tiles(16, 32 if dim <= 128 else 16, 4, 1, resident=4, source=_FLOAT32.source)
+    if target.vendor == "amd":
+        return _widened(_searched(amd_family(target.arch), ("decode",)).tiles(dim)["decode"], block_q)
     if block_q > 16:
         return Tiles(block_q, 64 if dim <= 128 else 32, 4, 3, resident=2, source="not measured")
     tiles = _DECODE.tiles(dim)[kind]

@@ -1,6 +1,7 @@
 """Compile attention for any GPU, with no GPU, and print what its kernels cost.
 
-The kernels are those of a call with grouped heads, forward and backward. Exits with 1 if one breaks a budget.
+The kernels are those of a call with grouped heads, forward and backward, or with --queries those of a call of
+`cached_attention`. Exits with 1 if one breaks a budget.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from pathlib import Path
 from warpwave.bench.compiled.calls import OPTIONS, Call
 
 _DTYPES = ("bfloat16", "float16", "float32")
+_MOST_QUERIES = 4096
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OPTION",
         help=f"the call's options, of: {', '.join(OPTIONS)} (default: causal)",
     )
+    add("--queries", type=int, metavar="N", help="decode N queries on a cache, which may be --with paged append float8")
     add("--large", action="store_true", help="for tensors of 2 GiB or more, which AMD addresses in another way")
     add("--backend", choices=("hopper", "portable"), help="(default: the one that a call would take)")
     add("--asm", type=Path, metavar="DIR", help="also write each kernel's assembly there")
@@ -36,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if min(args.dim) < 1:
         raise ValueError(f"--dim is {min(args.dim)}; a head dim is at least 1")
+    if args.queries is not None and not 1 <= args.queries <= _MOST_QUERIES:
+        raise ValueError(f"--queries is {args.queries}; it must be from 1 to {_MOST_QUERIES}")
     if "triton" not in sys.modules:  # These choose where calls run, and nothing runs here.
         for name in ("TRITON_INTERPRET", "WARPWAVE_BACKEND"):
             os.environ.pop(name, None)
@@ -47,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
     named = (x for given in args.target for x in (AMD_TARGETS if given == "amd" else [given]))
     targets = [served(arch) for arch in dict.fromkeys(named)]
     options = tuple(name for name in OPTIONS if name in args.options)
-    calls = [Call(dim, dtype, options, args.large, args.backend) for dtype, dim in product(args.dtype, args.dim)]
+    shared = (options, args.large, args.backend, args.queries or 0)
+    calls = [Call(dim, dtype, *shared) for dtype, dim in product(args.dtype, args.dim)]
     faults = []
     for target in targets:
         by_call = {}

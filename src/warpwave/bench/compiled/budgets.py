@@ -1,5 +1,6 @@
 """What compiled kernels are held to."""
 
+import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -22,8 +23,8 @@ SPILLS = {
 }
 """Bytes of scratch memory a thread may use in a plain causal call, by head dim."""
 
-DECODE_SPILLS = {"gfx1030": {256: 768}, "gfx1100": {256: 64}, "gfx1151": {256: 64}}
-"""The same for a plain decode of 16 rows at head dims 64, 128 and 256, with pages or without. Those not listed have 0."""
+DECODE_SPILLS = {"gfx1030": {256: 640}, "gfx1100": {256: 64}, "gfx1151": {256: 64}}
+"""The same for a plain decode of 16 rows at head dims 64, 128 and 256, with pages or without. 0 where not listed."""
 
 LARGE = dict.fromkeys(SPILLS, 256) | dict.fromkeys(("gfx1100", "gfx1151", "gfx90a"), 768)
 """Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
@@ -55,7 +56,7 @@ def broken(target: Target, call: Call, passes: Sequence[Pass]) -> Iterator[str]:
 def cliffs(target: Target, by_call: Mapping[Call, Sequence[Pass]]) -> Iterator[str]:
     """A sentence for each pass that costs too much more at head dim 128 than in the same call at 64."""
     for call, passes in by_call.items():
-        smaller = by_call.get(Call(64, call.dtype, call.options, call.large, call.backend), ())
+        smaller = by_call.get(dataclasses.replace(call, dim=64), ())
         costs = {x.name: x.cost for x in smaller} if call.dim == 128 and spill_budget(target, call) is not None else {}
         for each in passes:
             if each.cost and (base := costs.get(each.name)) and each.cost > CLIFF * base:

@@ -17,50 +17,86 @@ OPTIONS = (
     "score-mod",
     "mask-mod",
     "deterministic",
+    "paged",
+    "append",
+    "float8",
 )
+_OF_A_CACHE, _OF_TRAINING = {"paged", "append", "float8"}, {"packed", "dropout", "bias"}
 _BATCH, _LENGTH, _HEADS, _KV_HEADS = 2, 300, 4, 2  # None of these changes a kernel.
+GROUP, _PAGE = 4, 16  # of a call on a cache
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """Attention with grouped heads, forward and backward."""
+    """Attention with grouped heads, forward and backward; or with `queries`, on a cache."""
 
     dim: int
     dtype: str = "bfloat16"
     options: tuple[str, ...] = ("causal",)
     large: bool = False  # Tensors of 2 GiB or more, which AMD's buffer instructions cannot address.
     backend: str | None = None
+    queries: int = 0  # of each request
+
+    def __post_init__(self) -> None:
+        if self.queries and (wrong := _OF_TRAINING.intersection(self.options)):
+            raise ValueError(f"a call on a cache (--queries) cannot have {' or '.join(sorted(wrong))}")
+        if not self.queries and (wrong := _OF_A_CACHE.intersection(self.options)):
+            raise ValueError(f"only a call on a cache can have {' or '.join(sorted(wrong))}; give --queries")
 
     def __str__(self) -> str:
-        return ", ".join([f"head dim {self.dim}", self.dtype, *self.options, *(["large"] if self.large else [])])
+        cached = [f"{self.queries} {'query' if self.queries == 1 else 'queries'} on a cache"] if self.queries else []
+        large = ["large"] if self.large else []
+        return ", ".join([*cached, f"head dim {self.dim}", self.dtype, *self.options, *large])
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """For `ww.attention`, on the CPU."""
         import torch
 
-        import warpwave as ww
-
-        dtype, chosen = getattr(torch, self.dtype), set(self.options)
-        rows = (_BATCH * _LENGTH,) if "packed" in chosen else (_BATCH, _LENGTH)
+        dtype = getattr(torch, self.dtype)
+        rows = (_BATCH * _LENGTH,) if "packed" in self.options else (_BATCH, _LENGTH)
         heads = (_HEADS, _KV_HEADS, _KV_HEADS)
         qkv = tuple(torch.empty(*rows, h, self.dim, dtype=dtype, requires_grad=True) for h in heads)
-        ids, by_gap = torch.zeros(_LENGTH, dtype=torch.int32), torch.zeros(_HEADS, 32)
-        tables = torch.zeros(2, _LENGTH, max(self.dim // 2, 1))
+        return qkv, self._keywords(_HEADS, _LENGTH)
+
+    def cached_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For `ww.cached_attention`, on the CPU. Each kv head has four query heads."""
+        import torch
+
+        dtype, heads, pages = getattr(torch, self.dtype), GROUP * _KV_HEADS, (_LENGTH + self.queries) // _PAGE + 1
+        slots = (_BATCH * pages, _PAGE) if "paged" in self.options else (_BATCH, pages * _PAGE)
+        stored = torch.float8_e4m3fn if "float8" in self.options else dtype
+        caches = (torch.empty(*slots, _KV_HEADS, self.dim, dtype=stored) for _ in "kv")
+        keywords = {"causal": False, **self._keywords(heads, pages * _PAGE)}
+        if "paged" in self.options:
+            keywords["page_table"] = torch.arange(slots[0], dtype=torch.int32).view(_BATCH, pages)
+        if "append" in self.options:
+            keywords |= {name: torch.empty(_BATCH, self.queries, _KV_HEADS, self.dim, dtype=dtype) for name in "kv"}
+        q = torch.empty(_BATCH, self.queries, heads, self.dim, dtype=dtype)
+        return (q, *caches, torch.full((_BATCH,), _LENGTH, dtype=torch.int32)), keywords
+
+    def _keywords(self, heads: int, length: int) -> dict[str, Any]:
+        import torch
+
+        import warpwave as ww
+
+        dtype, chosen = getattr(torch, self.dtype), [name for name in self.options if name not in _OF_A_CACHE]
+        ids, by_gap = torch.zeros(length, dtype=torch.int32), torch.zeros(heads, 32, dtype=dtype, requires_grad=True)
+        tables = torch.zeros(2, length, max(self.dim // 2, 1))
         every: dict[str, dict[str, Any]] = {
             "causal": {"causal": True},
             "packed": {"layout": "thd", "seqs": ww.Sequences(lengths=torch.full((_BATCH,), _LENGTH))},
             "window": {"window": (9, 0)},
-            "spans": {"mask": ww.KeySpans(*torch.zeros(3, _BATCH, _LENGTH, dtype=torch.int32))},
+            "spans": {"mask": ww.KeySpans(*torch.zeros(3, _BATCH, length, dtype=torch.int32))},
             "dropout": {"dropout": 0.1},
-            "alibi": {"alibi": torch.ones(_HEADS)},
+            "alibi": {"alibi": torch.ones(heads)},
             "rotary": {"rotary": ww.Rotary(*tables)},
             "softcap": {"softcap": 30.0},
-            "sinks": {"sinks": torch.zeros(_HEADS, requires_grad=True)},
+            "sinks": {"sinks": torch.zeros(heads, requires_grad=not self.queries)},
             "bias": {"bias": torch.zeros(_BATCH, _HEADS, _LENGTH, _LENGTH, dtype=dtype, requires_grad=True)},
             "score-mod": {"score_mod": lambda s, b, h, i, j: s + by_gap[h, (i - j).abs().clamp(max=31)]},
             "mask-mod": {"mask": lambda b, h, i, j: ids[i] == ids[j]},
             "deterministic": {"deterministic": True},
         }
-        if {"spans", "mask-mod"} <= chosen:
+        if {"spans", "mask-mod"} <= set(chosen):
             raise ValueError("spans and mask-mod are both masks, and a call has one")
-        return qkv, {"backend": self.backend, **{k: v for name in self.options for k, v in every[name].items()}}
+        return {"backend": self.backend, **{k: v for name in chosen for k, v in every[name].items()}}

@@ -7,7 +7,11 @@ import torch
 from triton import knobs
 
 import warpwave as ww
+from warpwave.attn import execute
+from warpwave.attn.api import normalise
 from warpwave.attn.operands import tile_width
+from warpwave.attn.plan import Decode
+from warpwave.attn.problem import NO_INDICES
 from warpwave.attn.tuning import Tiles
 from warpwave.bench.compiled.calls import Call
 from warpwave.runtime import assembly, offline
@@ -38,6 +42,13 @@ class Pass:
         return 1e6 * sum(len(x.loop) * x.warps for x in self.reports) / self._flops(_PRODUCTS[self.name], self.dim)
 
     @property
+    def cost_of_a_key(self) -> float | None:
+        """As `cost`, for each key that a decode reads with its value."""
+        if self.name != "portable_decode" or self.tiles is None:
+            return None
+        return sum(len(x.loop) * x.warps for x in self.reports) / self.tiles.block_kv
+
+    @property
     def repeats(self) -> float:
         """How many times over the waves do the loop's matrix work, on AMD. 1 if they share it out."""
         if self.name not in _PRODUCTS:
@@ -63,10 +74,7 @@ def compile_call(arch: str, call: Call, only: Collection[str] | None = None) -> 
     with offline.compiling_for(arch, only) as compiler, knobs.amd.scope():
         if call.large:
             knobs.amd.use_buffer_ops = False
-        qkv, options = call.arguments()
-        tiles = ww.explain(*qkv, **options).tiles
-        out = ww.attention(*qkv, **options)
-        out.backward(torch.empty_like(out))
+        tiles = _on_a_cache(call) if call.queries else _forward_and_backward(call)
     by_name: dict[str, list[Report]] = {}
     for report in compiler.reports():
         by_name.setdefault(report.name, []).append(report)
@@ -75,3 +83,24 @@ def compile_call(arch: str, call: Call, only: Collection[str] | None = None) -> 
         backend, _, stage = name.partition("_")
         passes.append(Pass(name, tiles.get(stage) if backend in ("portable", "hopper") else None, call.dim, reports))
     return passes
+
+
+def _forward_and_backward(call: Call) -> dict[str, Tiles]:
+    qkv, options = call.arguments()
+    tiles = ww.explain(*qkv, **options).tiles
+    out = ww.attention(*qkv, **options)
+    out.backward(torch.empty_like(out))
+    return tiles
+
+
+def _on_a_cache(call: Call) -> dict[str, Tiles]:
+    """The tiles are those of both kernels that such a call may take: the decode, and the forward of a long chunk."""
+    tensors, keywords = call.cached_arguments()
+    ww.cached_attention(*tensors, **keywords)
+    q, chosen = tensors[0], set(call.options)
+    k = q.new_empty(len(q), 1, *tensors[1].shape[2:])
+    options = normalise(q, k, k, "bshd", True, "bottom_right", None, None, "deterministic" in chosen, call.backend)[3]
+    problem = execute.describe(q, k, k, NO_INDICES, options)
+    busy = not chosen.isdisjoint({"paged", "spans", "score-mod", "mask-mod"})
+    plans = (execute.plan_for(problem, q.device, Decode(few, "float8" in chosen, busy)) for few in (False, True))
+    return {name: tiles for plan in plans for name, tiles in plan.tiles.items()}

@@ -33,6 +33,8 @@ def render(target: Target, call: Call, passes: Sequence[Pass]) -> str:
     for each in passes:
         if each.tiles:
             cost = f"; {each.cost:.0f} instructions a MFLOP" if each.cost else ""
+            if each.cost_of_a_key:
+                cost = f"; {each.tiles.resident} programs a unit; {each.cost_of_a_key:.1f} instructions a key"
             stages = each.reports[0].stages if each.name.startswith("portable") else each.tiles.stages
             lines.append(f"  {each.name}: {each.tiles._replace(stages=stages)} ({each.tiles.source}){cost}")
     return "\n".join(lines)
