@@ -14,6 +14,7 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, poison, random_qkv
+from tests.emulator import decoding
 from tests.emulator.emulation import emulating
 from tests.layers.rotary_oracle import tables
 from warpwave.runtime import queues
@@ -22,6 +23,16 @@ TARGETS = ("gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx9
 FEATURES = ("causal", "packed", "ragged", "grouped", "dropout", "rotary", "alibi", "mod")
 HALVES = ("float16", "bfloat16")
 ADDRESSING = ("buffer", "global")  # Triton takes the second for tensors of 2 GiB and more.
+DECODES = (  # features, and the head dim
+    ("260requests", 64),
+    ("35requests pages window padding", 128),
+    ("pages append 16queries", 128),
+    ("odd_pages append mod 8queries", 256),
+    ("e4m3fn deterministic", 256),
+    ("e4m3fnuz sinks splits", 80),
+    ("e5m2 pages", 512),
+    ("chunk pages append e5m2fnuz", 64),
+)
 SEED = 0
 
 
@@ -143,7 +154,25 @@ def shared_memory_cases(draw):
     return [draw.choice([case for case in cases if case.dim == dim]) for dim in (128, 192, 256)], cases
 
 
-SUITES = (attention_cases, shared_memory_cases)
+def decoding_cases(draw):
+    """In the sample each target has a plain call of many requests, and one with pages, an append and float8."""
+    sample, rest = [], []
+    for t, arch in enumerate(TARGETS):
+        dtypes, dims, kinds = (draw.sample(axis, 2) for axis in (HALVES, (64, 128), ADDRESSING))
+        plain = (decoding.cache, decoding.one_query)[t % 2]
+        busy = ("pages", "append", "3queries", ("e4m3fn", "e4m3fnuz")[t % 2], ("window", "mod", "padding")[t % 3])
+        sample.append(Case(plain, arch, ("35requests",), dtypes[0], dims[0], kinds[0]))
+        sample.append(Case(decoding.cache, arch, busy, dtypes[1], dims[1], kinds[1]))
+        calls = [(decoding.cache, *row) for row in DECODES]
+        calls += [(decoding.one_query, "35requests", 128), (decoding.one_query, "packed 35requests", 64)]
+        for n, (check, features, dim) in enumerate(calls):
+            kind = ADDRESSING[(t // 2 + n // 2) % 2]
+            rest.append(Case(check, arch, tuple(features.split()), HALVES[(t + n) % 2], dim, kind))
+        rest.append(Case(decoding.cache, arch, ("pages", "append"), "float32", 64))
+    return [*sample, draw.choice([case for case in rest if "chunk" in case.features])], rest
+
+
+SUITES = (attention_cases, shared_memory_cases, decoding_cases)
 """Each takes a `random.Random` and gives two lists: its part of the sample, and the rest of its cases."""
 
 
