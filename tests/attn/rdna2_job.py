@@ -69,13 +69,28 @@ def attend(form):
     torch.autograd.backward(results, [torch.empty_like(x) for x in results])
 
 
+def decode(form):
+    """Between the forms every kernel of a cache runs, with float8 and without."""
+    options = {name: x for name, x in FORMS[form]().items() if name not in ("seqs", "bias", "dropout")}
+    stored, scale = (torch.float8_e4m3fn, new(1)) if form == "built in" else (torch.bfloat16, None)
+    options |= {"k_scale": scale, "v_scale": scale, "page_table": torch.tensor([[1, 0]]), "backend": "portable"}
+    caches = [new(2, LENGTH // 2, 1, DIM).to(stored) for _ in "kv"]
+    for queries, splits in ((1, 2), (LENGTH, None))[: 1 + (form == "built in")]:
+        q, k = (new(1, queries, heads, DIM) for heads in (HEADS, 1))
+        with torch.no_grad():
+            ww.cached_attention(q, *caches, torch.tensor([LENGTH - queries]), k=k, v=k, splits=splits, **options)
+
+
 def main(arch, forms):
     # With no matrix instruction a product is unrolled, so the smallest tiles compile several times faster.
     small = dict.fromkeys(("forward", "dq", "dkdv"), Tiles(16, 16, 4, 1))
+    small["decode"] = Tiles(16, 16, 4, 1, resident=1)
     with offline.compiling_for(arch) as compiler, pinned(small):
         for form in forms:
             print(f"compiling {form}", file=sys.stderr, flush=True)
             attend(form)
+            if form in ("built in", "functions"):
+                decode(form)
     with offline.compiling_for("gfx942"):  # Where it is harmless.
         planted = square.warmup(new(256), grid=(1,))
     print(
