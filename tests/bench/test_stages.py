@@ -18,7 +18,7 @@ from warpwave.runtime.target import Target
 
 pytest.importorskip("triton")
 
-CASE = cases.Case("no mod", 1, 1, 16, 1, 16)
+CASE = cases.Case("no mod", 1, 1, 32, 1, 16)
 
 
 class Card:

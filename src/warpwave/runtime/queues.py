@@ -82,7 +82,7 @@ class _Gpu:
     def bind(self, launch: Launch) -> Callable[..., None]:
         from triton import knobs
 
-        most = self.target.most_programs(launch.options["num_warps"])
+        most = self.target.most_programs(launch.options.get("num_warps", 4))
         if launch.grid > most:
             raise NotImplementedError(
                 f"this call needs {launch.grid} programs in one launch, and {self.target.arch} takes {most}; "
