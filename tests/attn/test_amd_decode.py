@@ -47,7 +47,7 @@ def test_every_budget_is_kept(arguments):
     done = run_python("-m", "warpwave", "compile", *arguments.split())
     assert done.returncode == 0, done.stdout + done.stderr
     assert "portable_decode: " in done.stdout
-    assert "merge_pieces" in done.stdout
+    assert ("merge_pieces" in done.stdout) != ("window" in arguments)  # A short window is never cut.
     assert ("append_tokens" in done.stdout) == ("append" in arguments)
 
 
