@@ -182,9 +182,7 @@ def search(entry: Entry, shipped: Tiles, steps: int, worker: Worker) -> tuple[Ti
             attempt(untried)
         if step % steps == 0 and (best := winner()):
             return best, worst(best)
-    best = min(seen, key=lambda x: worst(x).spilled_bytes)
-    print(f"  nothing kept the budget of {budget} bytes", file=sys.stderr)
-    return best, worst(best)
+    sys.exit(f"{entry}: nothing kept the budget of {budget} bytes, so its tiles stay as they are")
 
 
 def _rows(entry: Entry) -> tuple[list[dict[str, Any]], dict[str, Any]]:
