@@ -20,7 +20,7 @@ test-slow: $(VENV)/ready-dev
 
 # Every budget and every emulated case on all seven targets, of which test-slow runs a sample.
 test-amd: $(VENV)/ready-dev
-	$(PYTEST) -m slow --whole-matrix tests/attn/test_amd.py tests/emulator $(ARGS)
+	$(PYTEST) -m slow --whole-matrix tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/emulator $(ARGS)
 
 # The newest Triton goes beside the environment's own, which stays.
 test-newest-triton: $(VENV)/ready-dev
