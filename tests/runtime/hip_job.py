@@ -72,9 +72,15 @@ class Card(queues._Gpu):
 
 def plain():
     """The second call reuses the first one's kernel, with a real LSE where that had a null one."""
-    x = torch.ones(1, 16, 1, 16, dtype=torch.float16)
+    x = torch.ones(1, 32, 1, 16, dtype=torch.float16)
     ww.attention(x, x, x)
     ww.attention(x, x, x, return_lse=True)
+
+
+def decode():
+    q, cache = torch.ones(2, 1, 2, 16, dtype=torch.float16), torch.zeros(40, 16, 1, 16).to(torch.float8_e4m3fn)
+    table, new = torch.arange(40).view(2, 20), q[:, :, :1]
+    ww.cached_attention(q, cache, cache.clone(), torch.tensor([300, 5]), k=new, v=new, page_table=table, k_scale=0.3)
 
 
 def everything():
@@ -107,7 +113,7 @@ def main(arch, calls):
     small = dict.fromkeys(("forward", "dq", "dkdv"), Tiles(32, 32, 2, 1))
     with queues.standing_in(torch.device("cpu"), card), pinned(small):
         for name in calls:
-            {"plain": plain, "everything": everything}[name]()
+            {"plain": plain, "decode": decode, "everything": everything}[name]()
     print(json.dumps(card.launches))
 
 

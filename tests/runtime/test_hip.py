@@ -30,7 +30,11 @@ def stub(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("arch", "call", "kernels"),
-    [("gfx942", "everything", ATTENTION | AROUND_IT), ("gfx1100", "plain", {"portable_forward"})],
+    [
+        ("gfx942", "everything", ATTENTION | AROUND_IT),
+        ("gfx1100", "plain", {"portable_forward"}),
+        ("gfx1201", "decode", {"append_tokens", "portable_decode", "merge_pieces"}),
+    ],
 )
 def test_the_runtime_receives_what_each_launch_means(stub, monkeypatch, arch, call, kernels):
     if torch.version.hip:
