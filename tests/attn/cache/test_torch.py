@@ -170,6 +170,11 @@ def test_inductor_appends_to_views_of_one_tensor_whatever_their_offsets(device, 
         layers, (q, k, v) = torch.randn(2, 2, batch, capacity, 2, 16, device=device), torch.randn(3, batch, 1, 2, 16)
         q, *rest = (x.to(device, copy=True) for x in (q, torch.arange(batch) + 9, k, v))
         twin = layers.clone()
+        if not sliced_inside and torch.__version__ < "2.13":
+            with pytest.raises(Exception, match="allocate them apart"):
+                attend(q, *layers[1], *rest)
+            assert torch.equal(layers, twin)
+            return
         got = attend(q, layers, *rest) if sliced_inside else attend(q, *layers[1], *rest)
         assert torch.equal(got, on_layers(q, twin, *rest))
         assert torch.equal(layers, twin)

@@ -35,10 +35,25 @@ def _run(*args: Any) -> tuple[Tensor, Tensor]:
 def _fake(*args: Any) -> tuple[Tensor, Tensor]:
     x = Tensors(*args[:_COUNT])
     if x.k is not None:
+        _refuse_shared_inputs(x.k_cache, x.v_cache)
         _fix_offset(x.k_cache)
         _fix_offset(x.v_cache)
     problem = execute.describe(*_unpack(args)).attention
     return args[0].new_empty(problem.out), args[0].new_empty(problem.lse_shape, dtype=torch.float32)
+
+
+def _refuse_shared_inputs(k_cache: Any, v_cache: Any) -> None:
+    """Inductor copies the second of two written inputs that share a storage, and in torch 2.11 from the wrong place."""
+    shape_env = getattr(getattr(k_cache, "fake_mode", None), "shape_env", None)
+    if torch.__version__ >= "2.13" or shape_env is None:
+        return
+    inputs = [tracked.fake for tracked in shape_env.tracked_fakes or ()]
+    given = all(any(cache is x for x in inputs) for cache in (k_cache, v_cache))
+    if given and k_cache.untyped_storage()._cdata == v_cache.untyped_storage()._cdata:
+        raise NotImplementedError(
+            "before torch 2.13, torch.compile cannot append to a k_cache and a v_cache that are given as views of one "
+            "tensor; allocate them apart, or pass the whole tensor and index it inside the compiled function"
+        )
 
 
 def _fix_offset(cache: Tensor) -> None:
