@@ -67,11 +67,9 @@ class Decoder:
         if stream is None:
             with torch.cuda.device(self._device):
                 return self.forward(q, k, v, indices, extras, with_lse, paging)
-        if q.data_ptr() % 16:
-            q = aligned(q)
+        q = aligned(q)
         if self._copies:
-            if (k.data_ptr() | v.data_ptr()) % 16:
-                k, v = (aligned(x) if x.data_ptr() % 16 else x for x in (k, v))
+            k, v = aligned(k), aligned(v)
             if indices is not NO_INDICES:
                 indices = Indices._make([*self._located(*indices[:3]), *self._located(*indices[3:6]), *indices[6:]])
         out, lse = self._new_out(), self._new_lse() if with_lse or self._always_lse else self._null

@@ -71,6 +71,11 @@ def plan_for(problem: Problem, device: torch.device, decode: Decode | None = Non
     return make_plan(problem, target, backends.best_allowed(), overrides(problem, target), decode)
 
 
+def warn_if_fallen_back(plan: Plan, options: Options) -> None:
+    if plan.backend == "reference" and "reference" not in (options.backend, backends.best_allowed()):
+        backends.warn_of_reference(plan.target, plan.declined["portable"])
+
+
 def array(x: Tensor) -> Array:
     return array_of(_signature(x))
 
@@ -103,10 +108,9 @@ def _prepare(
     q, k, v = qkv[:4], qkv[4:8], qkv[8:]
     arrays = Indices(*(None if x is None else array_of(x) for x in indices or ()))
     problem = validate(array_of(q), array_of(k), array_of(v), arrays, options, tuple(map(array_of, extras)))
-    device, best = q[3], backends.best_allowed()
+    device = q[3]
     plan = plan_for(problem, device)
-    if plan.backend == "reference" and "reference" not in (options.backend, best):
-        backends.warn_of_reference(plan.target, plan.declined["portable"])
+    warn_if_fallen_back(plan, options)
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
         return Call(problem, Reference(problem))
     from warpwave.attn.decoding import Decoder, Store  # These need Triton.

@@ -35,11 +35,13 @@ class _Input:
     def readable(self, x: Tensor) -> Tensor:
         if self.copied:
             return x.clone(memory_format=torch.contiguous_format)
-        return aligned(x) if x.data_ptr() % 16 else x
+        return aligned(x)
 
 
 def aligned(x: Tensor) -> Tensor:
-    """A copy with the same strides."""
+    """`x` if it starts on 16 bytes, or else a copy with the same strides."""
+    if x.data_ptr() % 16 == 0:
+        return x
     extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
     return x.as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride())
 

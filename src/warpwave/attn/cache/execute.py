@@ -62,8 +62,7 @@ def _prepare(
         tables: list[Any] = [_Table(*given.cos), _Table(*given.sin)]
         check_tables(tables[0], tables[1], problem.attention.q.dim, device)
     plan = plan_for(problem, device)
-    if plan.backend == "reference" and "reference" not in (options.backend, backends.best_allowed()):
-        backends.warn_of_reference(plan.target, plan.declined["portable"])
+    execute.warn_if_fallen_back(plan, options)
     if plan.backend == "reference" or problem.attention.empty or problem.pool.batch == 0:
         return problem, functools.partial(_in_torch, problem)
     from warpwave.attn.cache.fused import Cached  # Needs Triton.

@@ -54,9 +54,7 @@ def launches(problem: Problem, plan: Plan, q_strides: Sequence[int], store: Stor
     sharing, sizes = share_out(problem, tiles, target, splits, spec), operands.sizes_of(problem)
     q = Axes(*in_units, 1) if in_units else axes(layout, q_strides, no_batch=0)
     values = (q, out_strides, operands.span_strides(problem), paging, numbers, sizes, sharing)
-    options = (
-        compiler_options(tiles, target) | spec.options() | ({"maxnreg": tiles.registers} if tiles.registers else {})
-    )
+    options = compiler_options(tiles, target) | spec.options()
     decode = Launch(portable_decode, sharing.workers * sharing.tiles.value * problem.k.head, values, spec, options)
     entries = sharing.requests if sharing.by_request else sharing.workers
     merge = None
