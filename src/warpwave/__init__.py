@@ -1,4 +1,4 @@
-"""Fused attention for AMD and NVIDIA GPUs. Names load on first use, so this imports neither torch nor Triton."""
+"""Fused attention and 4-bit layers for AMD and NVIDIA. Names load on first use: this imports no torch or Triton."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from warpwave.attn.merge import merge
     from warpwave.attn.mods.block_mask import block_mask
     from warpwave.attn.rotary import Rotary
+    from warpwave.quant.linear import QuantLinear
 
 __version__ = "0.1.0"
 __all__ = [
     "KeySpans",
+    "QuantLinear",
     "Rotary",
     "Sequences",
     "attention",
@@ -34,6 +36,7 @@ _HOMES = {
     "merge": "attn.merge",
     "Rotary": "attn.rotary",
     "block_mask": "attn.mods.block_mask",
+    "QuantLinear": "quant.linear",
 }
 
 

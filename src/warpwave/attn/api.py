@@ -16,6 +16,7 @@ from warpwave.attn.mods.block_mask import BlockMask
 from warpwave.attn.plan import Plan
 from warpwave.attn.problem import LAYOUTS, MAX_ROWS, NO_INDICES, Indices, Options
 from warpwave.attn.rotary import Rotary, check_rotary, rotate
+from warpwave.layers.autocast import followed
 
 
 def attention(
@@ -128,7 +129,7 @@ def normalise(
     if align != "bottom_right" and align != "top_left":
         raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")
     if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = followed(q), followed(k), followed(v)
     left, right = (None, None) if window is None else _window(window)
     if scale is not None:
         q, scale = positive_scale(q, scale)
@@ -155,13 +156,6 @@ def positive_scale(q: Tensor, scale: Any) -> tuple[Tensor, float]:
     elif scale < 0:
         q, scale = -q, -scale
     return q, scale
-
-
-def _autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    if x.is_floating_point() and x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
 
 
 def _window(window: Any) -> tuple[int | None, int | None]:

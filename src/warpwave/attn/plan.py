@@ -1,14 +1,14 @@
 """Choosing a backend and its tiles: a pure function of the problem and the target."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from warpwave.attn import tuning
 from warpwave.attn.mods.band import as_window
 from warpwave.attn.problem import MAX_ROWS, Problem
-from warpwave.runtime import versions
-from warpwave.runtime.backends import BACKENDS
+from warpwave.runtime import backends
 from warpwave.runtime.target import Target
 
 FEW_QUERIES = 16
@@ -49,21 +49,15 @@ def make_plan(
 
     `overrides` replace the shipped tiles of the portable backend, by pass. `decode` is for a call on a cache.
     """
-    requested = problem.options.backend
-    if requested is not None and requested not in BACKENDS:
-        raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
-    declined, decode = {}, decode or Decode(_has_few_queries(problem))
-    for backend in BACKENDS:
-        reason = _cannot_serve(backend, problem, target)
-        if backend == requested and reason:
-            raise NotImplementedError(f"backend {backend!r} cannot run this call: {reason}")
-        if backend != requested:
-            reason = reason or _not_wanted(backend, requested, best_allowed, target)
-            if backend == "hopper" and decode.wanted:
-                reason = reason or "there are few queries, and portable has the kernel that shares out the keys"
-        if not reason:
-            break
-        declined[backend] = reason
+    decode = decode or Decode(_has_few_queries(problem))
+    slow = {"hopper": "there are few queries, and portable has the kernel that shares out the keys"}
+    backend, declined = backends.choose(
+        problem.options.backend,
+        best_allowed,
+        target,
+        functools.partial(_cannot_serve, problem),
+        (slow if decode.wanted else {}).get,
+    )
     if backend == "reference":
         return Plan(backend, target, {}, declined)
     dim = max(problem.q.dim, problem.v.dim)
@@ -108,33 +102,11 @@ def _decode_kind(problem: Problem, target: Target, decode: Decode) -> str:
     return "float8" if decode.float8 else "busy" if busy else "plain"
 
 
-def _not_wanted(backend: str, requested: str | None, best_allowed: str | None, target: Target) -> str | None:
-    if requested is not None:
-        return f"backend={requested!r} was asked for"
-    if best_allowed is not None:
-        return f"WARPWAVE_BACKEND is {best_allowed}" if BACKENDS.index(backend) < BACKENDS.index(best_allowed) else None
-    if backend != "reference" and not target.vendor:
-        return "the interpreter runs only when backend= or WARPWAVE_BACKEND asks for it"
-    return None
-
-
-def _cannot_serve(backend: str, problem: Problem, target: Target) -> str | None:
-    if backend == "reference":
-        return None
-    if backend == "hopper" and (target.arch != "sm90" or target.interpreted):
-        return f"it needs an H100 or H200 (sm90), not {'the interpreter' if target.interpreted else target.arch}"
-    if reason := target.without_triton():
-        return reason
+def _cannot_serve(problem: Problem, backend: str) -> str | None:
     if max(problem.q.row, problem.k.row) > MAX_ROWS:
         return f"it takes at most {MAX_ROWS} rows"
-    return _beyond_hopper(problem, target) if backend == "hopper" else None
-
-
-def _beyond_hopper(problem: Problem, target: Target) -> str | None:
-    assert target.triton is not None
-    if target.triton > versions.NEWEST_WITH_HOPPER:
-        newest = versions.dotted(versions.NEWEST_WITH_HOPPER)
-        return f"it needs Triton {newest} or older, not {versions.dotted(target.triton)}"
+    if backend != "hopper":
+        return None
     if problem.dtype == "float32":
         return "it takes float16 and bfloat16, not float32"
     for dim in (problem.q.dim, problem.v.dim):

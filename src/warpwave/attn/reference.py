@@ -3,7 +3,6 @@
 Queries are taken a block of rows at a time, so memory stays linear in length. All arithmetic is float32.
 """
 
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from warpwave.attn import dropout
 from warpwave.attn.mods.evaluate import Evaluation
 from warpwave.attn.problem import Indices, Problem
 from warpwave.attn.variant import PLAIN
+from warpwave.layers.autocast import without_autocast
 from warpwave.layers.layout import Axes
 from warpwave.layers.rows import Rows, extents_of, rows_of
 
@@ -61,7 +61,7 @@ class Reference:
         if not problem.empty:
             mask = _mask(problem, indices, queries)
             q, k, v = self._read(q, queries), self._read(k, mask.keys), self._read(v, mask.keys)
-            with _without_autocast(q.device):
+            with without_autocast(q.device):
                 for rows, keys, s, kept, _ in self._blocks(q, k, mask, extras, v):
                     top = s.amax(-1, keepdim=True).maximum(sinks).nan_to_num(neginf=0.0)
                     p = s.sub_(top).exp_()
@@ -105,7 +105,7 @@ class Reference:
             mask = _mask(problem, indices, queries)
             k, v = self._read(k, mask.keys), self._read(v, mask.keys)
             dk_sum, dv_sum = torch.zeros_like(k), torch.zeros_like(v)
-            with _without_autocast(q.device):
+            with without_autocast(q.device):
                 for rows, keys, s, kept, mods in self._blocks(q, k, mask, extras, v, dout, delta):
                     p = s.sub_(lse[..., rows, :]).clamp_(max=0).exp_()
                     dp = _by_keys(dout[..., rows, :], v[..., keys, :].mT)
@@ -185,12 +185,6 @@ def _by_keys(x: Tensor, y: Tensor) -> Tensor:
 def _over_queries(x: Tensor, y: Tensor) -> Tensor:
     """x.mT @ y, summed over the group too."""
     return (x.flatten(2, 3).mT @ y.flatten(2, 3))[:, :, None]
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def _mask(problem: Problem, indices: Indices, queries: Rows) -> _Mask:

@@ -1,4 +1,4 @@
-"""The backends' names, and the user's limit on them."""
+"""The backends' names, the user's limit on them, and the choice among them."""
 
 import functools
 import os
@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from warpwave.runtime import versions
 from warpwave.runtime.target import Target
 
 BACKENDS = ("hopper", "portable", "reference")
@@ -24,10 +25,59 @@ def best_allowed() -> str | None:
     return name
 
 
-def runs_kernels(requested: str | None, target: Target) -> bool:
-    """For an op with one Triton kernel for every GPU: whether that runs, and not plain PyTorch."""
+def check_name(requested: str | None) -> None:
     if requested is not None and requested not in BACKENDS:
         raise ValueError(f"backend is {requested!r}; it must be one of {', '.join(BACKENDS)}")
+
+
+def choose(
+    requested: str | None,
+    allowed: str | None,
+    target: Target,
+    cannot_serve: Callable[[str], str | None],
+    too_slow: Callable[[str], str | None] = lambda backend: None,
+) -> tuple[str, dict[str, str]]:
+    """The requested backend, or else the fastest that serves, from `allowed` down; and why each faster one declined.
+
+    The two functions give an op's own reasons against a GPU backend that the target has.
+    """
+    check_name(requested)
+    declined = {}
+    for backend in BACKENDS[:-1]:
+        reason = _absent(backend, target) or cannot_serve(backend)
+        if backend == requested and reason:
+            raise NotImplementedError(f"backend {backend!r} cannot run this call: {reason}")
+        if backend != requested:
+            reason = reason or _not_wanted(backend, requested, allowed, target) or too_slow(backend)
+        if not reason:
+            return backend, declined
+        declined[backend] = reason
+    return "reference", declined
+
+
+def _absent(backend: str, target: Target) -> str | None:
+    if backend == "hopper" and (target.arch != "sm90" or target.interpreted):
+        return f"it needs an H100 or H200 (sm90), not {'the interpreter' if target.interpreted else target.arch}"
+    if reason := target.without_triton():
+        return reason
+    assert target.triton is not None
+    if backend == "hopper" and target.triton > versions.NEWEST_WITH_HOPPER:
+        newest = versions.dotted(versions.NEWEST_WITH_HOPPER)
+        return f"it needs Triton {newest} or older, not {versions.dotted(target.triton)}"
+    return None
+
+
+def _not_wanted(backend: str, requested: str | None, allowed: str | None, target: Target) -> str | None:
+    if requested is not None:
+        return f"backend={requested!r} was asked for"
+    if allowed is not None:
+        return f"WARPWAVE_BACKEND is {allowed}" if BACKENDS.index(backend) < BACKENDS.index(allowed) else None
+    return None if target.vendor else "the interpreter runs only when backend= or WARPWAVE_BACKEND asks for it"
+
+
+def runs_kernels(requested: str | None, target: Target) -> bool:
+    """For an op with one Triton kernel for every GPU: whether that runs, and not plain PyTorch."""
+    check_name(requested)
     wanted = requested or best_allowed()
     if wanted == "reference" or (wanted is None and target.arch == "cpu"):  # The interpreter runs only when asked for.
         return False

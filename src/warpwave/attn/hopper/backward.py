@@ -11,9 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, pipeline
+from warpwave.attn.hopper import copies
 from warpwave.attn.hopper.copies import Tensor
-from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor
 from warpwave.attn.hopper.visit import Shared, Visit, add_block, roomy
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import lists, ranges, schedule, sequence, variation
@@ -21,6 +20,8 @@ from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
+from warpwave.runtime import pipeline
+from warpwave.runtime.pipeline import GROUP_ROWS, Cursor
 
 DQ_COLUMNS = gl.constexpr(64)
 """dq is made in pieces this wide, which is all that its warpgroup has registers for."""

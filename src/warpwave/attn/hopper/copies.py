@@ -17,11 +17,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from warpwave.attn.hopper.pipeline import Cursor, Ring
 from warpwave.attn.operands import Strides
 from warpwave.attn.problem import Axes
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.runtime.launch import Box
+from warpwave.runtime.pipeline import Cursor, Ring
 
 FAR = gl.constexpr(2**30)
 

@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 
 from warpwave.attn.dropout import Rate
-from warpwave.attn.hopper.pipeline import GROUP_ROWS, accumulator
 from warpwave.attn.tiles import dropout
+from warpwave.runtime.pipeline import GROUP_ROWS, accumulator
 
 
 @builtin

@@ -6,9 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, dropout, pipeline, positions
+from warpwave.attn.hopper import copies, dropout, positions
 from warpwave.attn.hopper.copies import Tensor
-from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import lists, ranges, schedule, scores, sequence, softmax, variation
 from warpwave.attn.tiles.dropout import streams_of
@@ -16,6 +15,8 @@ from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Reach, Tile
 from warpwave.attn.tiles.softmax import Softmax
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
+from warpwave.runtime import pipeline
+from warpwave.runtime.pipeline import GROUP_ROWS, Cursor, Ring
 
 GROUPS = gl.constexpr(2)
 

@@ -9,13 +9,13 @@ from warpwave.attn.hopper.backward import DQ_COLUMNS, hopper_backward
 from warpwave.attn.hopper.bookends import hopper_begin_backward, hopper_finish_backward
 from warpwave.attn.hopper.copies import Planes, describe
 from warpwave.attn.hopper.forward import hopper_forward
-from warpwave.attn.hopper.pipeline import GROUP_ROWS
 from warpwave.attn.operands import Divisor, Spec, Strides
 from warpwave.attn.plan import Plan
 from warpwave.attn.problem import Problem
 from warpwave.attn.tiles.variation import varied
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime.launch import Box, Launch
+from warpwave.runtime.pipeline import GROUP_ROWS
 
 _ROWS = GROUP_ROWS.value
 _BEGIN_TILES = Tiles(32, 32, 4, 1)

@@ -6,9 +6,9 @@ From plain sums LLVM would work out every position ahead of the loop, and every 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from warpwave.attn.hopper.pipeline import GROUP_ROWS, accumulator
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Site
+from warpwave.runtime.pipeline import GROUP_ROWS, accumulator
 
 
 @gluon.jit

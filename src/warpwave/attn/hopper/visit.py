@@ -6,13 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import dropout, pipeline, positions
-from warpwave.attn.hopper.pipeline import GROUP_ROWS, Cursor, Ring
+from warpwave.attn.hopper import dropout, positions
 from warpwave.attn.operands import Sizes
 from warpwave.attn.tiles import softmax, variation
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Variation
+from warpwave.runtime import pipeline
+from warpwave.runtime.pipeline import GROUP_ROWS, Cursor, Ring
 
 
 class Shared(NamedTuple):

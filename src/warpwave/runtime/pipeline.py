@@ -1,4 +1,4 @@
-"""Rings of shared-memory slots between warps, and the layouts of a warpgroup's products."""
+"""For Gluon kernels: rings of shared-memory slots between warps, and the layouts of a warpgroup's products."""
 
 from typing import NamedTuple
 

@@ -1,0 +1,20 @@
+"""Following `torch.autocast` at an op's entry, and keeping it out of float32 arithmetic inside."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def followed(x: Tensor) -> Tensor:
+    kind = x.device.type
+    if x.is_floating_point() and x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

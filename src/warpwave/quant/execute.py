@@ -1,0 +1,77 @@
+"""From tensors to results: checking and choosing a backend once for each signature, then running it."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from warpwave.quant import reference
+from warpwave.quant.packed import Packed
+from warpwave.quant.plan import Plan, make_plan
+from warpwave.quant.problem import DTYPES, Problem
+from warpwave.runtime import backends, queues
+
+Product = Callable[[Tensor, Tensor | None, Packed], Tensor]
+
+
+def multiply(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool) -> Tensor:
+    """A new contiguous tensor. This is on every call's path, so it only builds a flat cache key."""
+    words, pairs, order, groups, packing = packed
+    known = _slot(
+        packing, backend, transposed, backends.setting(), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16,
+        words.device, (words.data_ptr() | pairs.data_ptr()) % 16, words.is_contiguous() and pairs.is_contiguous(),
+        order is None or order.data_ptr() % 16 - 16, groups is None or groups.data_ptr() % 16 - 16,
+        bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() % 16),
+    )  # fmt: skip
+    if not known:
+        known.append(_prepare(x, bias, packed, backend, transposed))
+    return known[0](x, bias, packed)
+
+
+def validate(x: Tensor, bias: Tensor | None, packed: Packed, transposed: bool) -> None:
+    """Serves fake tensors with symbolic shapes too."""
+    packing, device = packed.packing, packed.words.device
+    width = packing.outputs if transposed else packing.inputs
+    if not x.dim() or x.shape[-1] != width:
+        raise ValueError(f"x has shape {tuple(x.shape)}, but its last axis must be the layer's {width} inputs")
+    if _name(x.dtype) not in DTYPES:
+        raise ValueError(f"x has dtype {_name(x.dtype)}; it must be one of {', '.join(DTYPES)}")
+    for name, tensor in (("x", x), ("the bias", bias)):
+        if tensor is not None and tensor.device != device:
+            raise ValueError(f"{name} is on device {tensor.device} but the weights are on {device}")
+    if bias is not None and (bias.shape != (packing.outputs,) or not bias.is_floating_point()):
+        raise ValueError(f"the bias is {bias.dtype} {tuple(bias.shape)}; it must be {packing.outputs} floats")
+    if packed.words.dtype != torch.int32 or packed.pairs.dtype != torch.int32:
+        raise ValueError(f"the packed weights were converted to {packed.words.dtype}; they must stay int32")
+
+
+def problem_of(x: Tensor, packed: Packed, transposed: bool = False) -> Problem:
+    return Problem(packed.packing, math.prod(x.shape[:-1]), _name(x.dtype), packed.order is not None, transposed)
+
+
+def plan_of(problem: Problem, device: torch.device, backend: str | None) -> Plan:
+    return make_plan(problem, queues.queue_of(device).target, backend, backends.best_allowed())
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@queues.cached
+def _slot(*signature: object) -> list[Product]:
+    """Where the product for one signature is kept; empty at first."""
+    return []
+
+
+def _prepare(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool) -> Product:
+    validate(x, bias, packed, transposed)
+    problem = problem_of(x, packed, transposed)
+    plan = plan_of(problem, x.device, backend)
+    if plan.backend == "reference" and "reference" not in (backend, backends.best_allowed()):
+        backends.warn_of_reference(plan.target, plan.declined["portable"])
+    if plan.backend == "reference" or not (x.numel() and packed.words.numel()):  # Or nothing to launch on.
+        return lambda x, bias, packed: reference.multiply(x, packed, bias, transposed)
+    from warpwave.quant import fused  # This needs Triton.
+
+    return fused.prepare(x, bias, packed, problem, plan)

@@ -1,0 +1,1 @@
+"""Checkpoint formats, each read into the one packed form."""

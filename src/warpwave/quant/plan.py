@@ -1,0 +1,64 @@
+"""Choosing a backend, its tiles and the split of the inputs: a pure function of the problem and the target."""
+
+import dataclasses
+import functools
+
+from warpwave.quant import tuning
+from warpwave.quant.problem import BLOCK, Problem, cdiv
+from warpwave.quant.tuning import Tiles
+from warpwave.runtime import backends
+from warpwave.runtime.target import Target
+
+MOST_SPLITS = 16
+_MOST_ROWS = 2**31 - 2**10
+_MOST_INPUTS = 2**23  # Offsets within a program's strips are 32 bits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    backend: str
+    target: Target
+    tiles: Tiles
+    splits: int  # programs that share one tile's inputs; their float32 sums are added by a second launch
+    declined: dict[str, str]  # the faster backends, each with its reason
+
+
+def make_plan(problem: Problem, target: Target, requested: str | None, best_allowed: str | None) -> Plan:
+    """The requested backend, or else the fastest that serves, from `best_allowed` down."""
+    backend, declined = backends.choose(requested, best_allowed, target, functools.partial(_cannot_serve, problem))
+    tiles = tuning.DENSE if backend == "reference" else tuning.tiles_for(problem, target, backend)
+    whole = tiles.kernel == "dense" or (backend, tiles.kernel) == ("hopper", "vector")
+    return Plan(backend, target, tiles, 1 if whole else _splits(problem, tiles, target), declined)
+
+
+def _splits(problem: Problem, tiles: Tiles, target: Target) -> int:
+    """The count that takes the fewest steps of one block, with the cost of starting a tile and of the sums."""
+    packing, slots = problem.packing, target.units * tiles.resident
+    count = cdiv(packing.outputs, tiles.outputs) * cdiv(problem.rows, tiles.rows)
+
+    def cost(splits: int) -> float:
+        steps = cdiv(cdiv(packing.blocks, splits), tiles.depth) * tiles.depth
+        return cdiv(count * splits, slots) * (steps + 1 + (splits > 1) * tiles.rows / 32) + 3 * (splits > 1)
+
+    # The sums must take less room than the weights would in 16 bits.
+    most = min(MOST_SPLITS, packing.blocks // tiles.depth, packing.inputs // max(2 * problem.rows, 1))
+    return min(range(1, max(most, 1) + 1), key=cost)
+
+
+def _cannot_serve(problem: Problem, backend: str) -> str | None:
+    packing = problem.packing
+    if problem.rows > _MOST_ROWS or max(packing.inputs, packing.outputs) > _MOST_INPUTS:
+        return f"it takes at most {_MOST_ROWS} rows, and {_MOST_INPUTS} inputs and outputs"
+    if backend != "hopper":
+        return None
+    if problem.dtype == "float32":
+        return "it takes float16 and bfloat16, not float32"
+    if packing.bits != 4:
+        return f"it takes 4 bits, not {packing.bits}"
+    if not packing.group_size:
+        return "it takes groups of one size"
+    if packing.group_size not in (32, 64) and packing.group_size % BLOCK:
+        return f"it takes groups of 32, 64 or a multiple of 128 inputs, not {packing.group_size}"
+    if packing.inputs % 8 or packing.outputs % 8:
+        return f"it takes multiples of 8 inputs and outputs, not {packing.inputs} and {packing.outputs}"
+    return None
