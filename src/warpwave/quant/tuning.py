@@ -16,7 +16,7 @@ class Tiles(NamedTuple):
     resident: int = 1  # programs that fill one unit of the GPU; with fewer, the inputs are split among more
 
 
-DENSE = Tiles("dense")
+DENSE = Tiles("dense", outputs=64)
 Table = dict[int, Tiles]
 """By the most rows that each serves, in ascending order. More rows than the last go to `DENSE`."""
 

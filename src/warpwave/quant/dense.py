@@ -1,0 +1,99 @@
+"""Products with many rows, and gradients: the weights are unpacked a piece at a time for the vendor's BLAS.
+
+Unpacking costs as much as a few hundred rows of the product. No piece splits a sum, so sums stay in float32.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from warpwave.layers.autocast import without_autocast
+from warpwave.quant.packed import Packed
+from warpwave.quant.plan import Plan
+from warpwave.quant.problem import BLOCK, STRIP, Problem, cdiv
+from warpwave.quant.shared import operands, passes
+from warpwave.runtime import queues
+from warpwave.runtime.launch import Queue
+
+MOST_IN_A_PIECE = 2**26
+"""Weights."""
+Step = Callable[[int, Tensor, Tensor | None, Packed, Tensor], None]
+"""Of a stream, x, the bias, the weights and the result."""
+
+_REDUCTIONS = {
+    torch.float16: "allow_fp16_reduced_precision_reduction",
+    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
+}
+_setting = threading.Lock()
+
+
+def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
+    """x is in the weights' order."""
+    packing, described = problem.packing, operands.describe(problem, plan, 0)
+    parts = _parts(packing.strips, STRIP * packing.blocks * BLOCK, together=16)
+    unpack = [queue.bind(passes.unpack(*described, strips, range(packing.blocks))) for strips in parts]
+    new_piece = queues.allocator(like.device, (len(parts[0]) * STRIP, packing.blocks * BLOCK), like.dtype)
+
+    def step(stream: int, x: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
+        x, out, piece = x.view(problem.rows, -1), out.view(problem.rows, -1), new_piece()
+        with _summing_in_float32(x):
+            for strips, run in zip(parts, unpack, strict=True):
+                run(stream, packed.words, packed.pairs, packed.groups, piece)
+                outputs = slice(strips.start * STRIP, strips.stop * STRIP)
+                result = out[:, outputs]
+                weights = piece[: result.shape[1], : packing.inputs].T
+                if bias is None:
+                    torch.mm(x, weights, out=result)
+                else:
+                    torch.addmm(bias[outputs].to(x.dtype), x, weights, out=result)
+
+    return step
+
+
+def backward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
+    packing, described = problem.packing, operands.describe(problem, plan, problem.packing.inputs)
+    parts = _parts(packing.blocks, BLOCK * packing.strips * STRIP, together=2)
+    unpack = [queue.bind(passes.unpack(*described, range(packing.strips), blocks)) for blocks in parts]
+    height = packing.strips * STRIP
+    new_piece = queues.allocator(like.device, (height * len(parts[0]) * BLOCK,), like.dtype)
+    reorder = queue.bind(passes.reorder(*described)) if problem.reordered else None
+
+    def step(stream: int, grad: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
+        grad, piece = grad.view(problem.rows, -1), new_piece()
+        stored = (out if reorder is None else torch.empty_like(out)).view(problem.rows, -1)
+        with _summing_in_float32(grad):
+            for blocks, run in zip(parts, unpack, strict=True):
+                run(stream, packed.words, packed.pairs, packed.groups, piece)
+                result = stored[:, blocks.start * BLOCK : blocks.stop * BLOCK]
+                weights = piece[: height * len(blocks) * BLOCK].view(height, -1)
+                torch.mm(grad, weights[: packing.outputs, : result.shape[1]], out=result)
+        if reorder is not None and packed.order is not None:
+            positions = torch.arange(packing.inputs, dtype=torch.int32, device=out.device)
+            reorder(stream, stored, torch.empty_like(positions).scatter_(0, packed.order.long(), positions), out)
+
+    return step
+
+
+def _parts(count: int, weights_in_each: int, together: int) -> list[range]:
+    """Even parts of `count` strips or blocks, in multiples of `together` so that BLAS has whole tiles."""
+    parts = cdiv(count * weights_in_each, MOST_IN_A_PIECE)
+    size = cdiv(count, parts * together) * together
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+@contextlib.contextmanager
+def _summing_in_float32(x: Tensor) -> Iterator[None]:
+    """PyTorch lets cuBLAS add its own splits in 16 bits, and only a process-wide setting forbids that."""
+    name, settings = _REDUCTIONS.get(x.dtype), torch.backends.cuda.matmul
+    with torch.no_grad(), without_autocast(x.device), _setting:
+        loose = name if name is not None and getattr(settings, name) else None
+        if loose:
+            setattr(settings, loose, False)
+        try:
+            yield
+        finally:
+            if loose:
+                setattr(settings, loose, True)

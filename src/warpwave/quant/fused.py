@@ -1,0 +1,125 @@
+"""A product on a GPU backend: its launches bound once, and the buffers between them."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from warpwave.quant import dense
+from warpwave.quant.dense import Step
+from warpwave.quant.packed import Packed
+from warpwave.quant.plan import Plan
+from warpwave.quant.problem import Problem
+from warpwave.quant.shared import operands, passes
+from warpwave.runtime import queues
+from warpwave.runtime.launch import Queue
+
+
+def prepare(
+    x: Tensor, bias: Tensor | None, packed: Packed, problem: Problem, plan: Plan
+) -> Callable[[Tensor, Tensor | None, Packed], Tensor]:
+    """For every call with these shapes, strides and alignments."""
+    packing, device, queue = problem.packing, x.device, queues.queue_of(x.device)
+    width = packing.inputs if problem.transposed else packing.outputs
+    new_out = queues.allocator(device, (*x.shape[:-1], width), x.dtype)
+    stride = _row_stride(x, problem)
+    # Views into a flat buffer, as sharding and offloading make them, may lie anywhere.
+    copies = stride is None, not _is_tidy(bias), not all(map(_is_tidy, packed[:4]))
+    untidy, stride = any(copies), x.shape[-1] if stride is None else stride
+    if plan.tiles.kernel == "dense" and problem.transposed:
+        step = dense.backward(problem, plan, queue, x)
+    elif problem.reordered and (plan.backend, plan.tiles.kernel) != ("hopper", "vector"):
+        step = _reordering(problem, plan, queue, x, stride)
+    else:
+        step = _product(problem, plan, queue, x, stride)
+
+    def run(x: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
+        stream = queue.stream()
+        if stream is None:
+            with torch.cuda.device(device):
+                return run(x, bias, packed)
+        if untidy:
+            x = _copied(x) if copies[0] else x
+            bias = _copied(bias) if copies[1] and bias is not None else bias
+            packed = _tidied(packed) if copies[2] else packed
+        out = new_out()
+        step(stream, x, bias, packed, out)
+        return out
+
+    return run
+
+
+def _row_stride(x: Tensor, problem: Problem) -> int | None:
+    """None unless x is a matrix whose rows are contiguous, apart, and as aligned as a copy's would be."""
+    if x.data_ptr() % 16:
+        return None
+    if x.is_contiguous():
+        return x.shape[-1]
+    try:
+        stride, inner = x.view(problem.rows, -1).stride()
+    except RuntimeError:
+        return None
+    return stride if inner == 1 and x.shape[-1] <= stride < 2**31 and stride % 8 == 0 else None
+
+
+def _is_tidy(x: Tensor | None) -> bool:
+    return x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0)
+
+
+def _copied(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _tidied(packed: Packed) -> Packed:
+    words, pairs, order, groups, packing = packed
+    order, groups = (x if x is None else _copied(x) for x in (order, groups))
+    return Packed(_copied(words), _copied(pairs), order, groups, packing)
+
+
+def _reordering(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int) -> Step:
+    """The product, after a pass that puts x in the weights' order."""
+    inputs = problem.packing.inputs
+    reorder = queue.bind(passes.reorder(*operands.describe(problem, plan, stride)))
+    product = _product(problem, plan, queue, like, inputs)
+    new_x = queues.allocator(like.device, (problem.rows, inputs), like.dtype)
+
+    def step(stream: int, x: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
+        reordered = new_x()
+        reorder(stream, x, packed.order, reordered)
+        product(stream, reordered, bias, packed, out)
+
+    return step
+
+
+def _product(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int) -> Step:
+    if plan.tiles.kernel == "dense":
+        return dense.forward(problem, plan, queue, like)
+    spec, sizes = operands.describe(problem, plan, stride)
+    if plan.backend == "portable":
+        from warpwave.quant.portable.kernels import product
+    else:
+        from warpwave.quant.hopper.launches import product
+    multiply = queue.bind(product(plan, spec, sizes))
+    if (plan.backend, plan.tiles.kernel) == ("hopper", "vector"):
+        return lambda stream, x, bias, packed, out: multiply(stream, x, *packed[:3], bias, out)
+    if plan.splits == 1:
+        unused = _no_sums(like.device)
+        return lambda stream, x, bias, packed, out: multiply(
+            stream, x, packed.words, packed.pairs, packed.groups, bias, out, unused
+        )
+    add = queue.bind(passes.add(spec, sizes))
+    new_sums = queues.allocator(like.device, (plan.splits, problem.rows, problem.packing.outputs), torch.float32)
+
+    def step(stream: int, x: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
+        sums = new_sums()
+        multiply(stream, x, packed.words, packed.pairs, packed.groups, bias, out, sums)
+        add(stream, sums, bias, out)
+
+    return step
+
+
+@functools.cache
+def _no_sums(device: torch.device) -> Tensor:
+    """A null pointer of the right type, so that one kernel serves with splits and without."""
+    return torch.empty(0, dtype=torch.float32, device=device)

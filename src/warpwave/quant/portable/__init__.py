@@ -1,0 +1,1 @@
+"""The products in plain Triton, for every GPU."""

@@ -1,0 +1,1 @@
+"""What the kernels of both GPU backends have in common."""
