@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
     stages: int = 1
     depth: int = 1  # blocks of 128 inputs in one step of the vector kernel
     resident: int = 1  # programs that fill one unit of the GPU; with fewer, the inputs are split among more
+    lead: int = 0
 
 
 DENSE = Tiles("dense", outputs=64)
@@ -45,7 +46,7 @@ _INTERPRETER: Table = {
 }
 
 HOPPER: Table = {
-    1: Tiles("vector", 1, 16, 16, 5),
+    1: Tiles("vector", 1, 16, 16, 4, 16),
     16: Tiles("matrix", 16, 128, 8, 8),
     128: Tiles("matrix", 64, 128, 8, 4),
     2**31: Tiles("matrix", 128, 256, 8, 4),

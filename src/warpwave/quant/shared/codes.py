@@ -39,7 +39,7 @@ def weights_of(
     return Weights(
         lanes + (more * sizes.blocks * 16 + within % 16) * PITCH,
         pairs + (more * sizes.groups * 16 + within % 16),
-        groups,
+        pairs if groups is None else groups,  # Triton cannot return None.
     )
 
 
@@ -104,7 +104,7 @@ def centred_as(
         POWER: tl.constexpr = 0x6400 if DTYPE.is_fp16() else 0x4300
         zero = (pair & 255 | POWER).to(tl.int16).to(DTYPE, bitcast=True)
         if SPEC.ptx:
-            code = tl.inline_asm_elementwise(_two_nibbles(PLANE, POWER), "=r,r", [lanes], DTYPE, is_pure=True, pack=2)
+            code = tl.inline_asm_elementwise(_two_nibbles(PLANE, POWER), "=r,r", [lanes], zero.dtype, True, pack=2)
         else:
             code = (lanes >> 4 * PLANE & 15 | POWER).to(DTYPE, bitcast=True)
         return code - zero

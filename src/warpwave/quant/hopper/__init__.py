@@ -1,0 +1,1 @@
+"""The products in Gluon, for sm90."""

@@ -1,0 +1,190 @@
+"""Two rows of x and more. One warp copies blocks by TMA, and two warpgroups each multiply half of a tile's outputs.
+
+The weights are the left operand: a warpgroup unpacks and scales them in registers while the other's products run.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from warpwave.quant.shared import codes, work
+from warpwave.quant.shared.operands import Sizes
+from warpwave.runtime import pipeline
+from warpwave.runtime.pipeline import Cursor, Ring
+
+
+class Stages(NamedTuple):
+    x: gl.shared_memory_descriptor
+    words: gl.shared_memory_descriptor
+    pairs: gl.shared_memory_descriptor  # a slot for each group in a block
+    ring: Ring
+
+
+@gluon.jit
+def hopper_quant_matrix(
+    x: gl.tensor,
+    words: gl.tensor,
+    pairs: gl.tensor,
+    groups: gl.tensor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    sums: gl.tensor,
+    sizes: Sizes,
+    SPEC: gl.constexpr,
+) -> None:
+    GROUPS: gl.constexpr = 4 // codes.run_of(SPEC.group_size)
+    stages = Stages(
+        pipeline.buffers(x.dtype, SPEC.stages, SPEC.rows, 128),
+        gl.allocate_shared_memory(gl.int32, [SPEC.stages, SPEC.outputs // 16, 16, 16], words.layout),
+        gl.allocate_shared_memory(gl.int32, [SPEC.stages * GROUPS, SPEC.outputs // 16, 16], pairs.layout),
+        pipeline.ring(SPEC.stages, 1, 2),
+    )
+    gl.warp_specialize(
+        [
+            (_multiply, (bias, out, sums, stages, sizes, SPEC, gl.constexpr(0))),
+            (_multiply, (bias, out, sums, stages, sizes, SPEC, gl.constexpr(1))),
+            (_load, (x, words, pairs, stages, sizes, SPEC)),
+        ],
+        [4, 1],
+        [SPEC.registers, 32],
+    )
+
+
+@gluon.jit
+def _load(x: gl.tensor, words: gl.tensor, pairs: gl.tensor, stages: Stages, sizes: Sizes, SPEC: gl.constexpr) -> None:
+    tile, at = work.locate(gl.program_id(0), sizes, SPEC), pipeline.start()
+    early = gl.minimum(tile.end - tile.first, SPEC.stages)
+    for block in range(tile.first, tile.first + early):  # These arrive while the launch before this one ends.
+        _load_weights(words, pairs, tile.output, block, stages, at, SPEC)
+        at = pipeline.advance(stages.ring, at)
+    gdc_wait()
+    if SPEC.lead:
+        gdc_launch_dependents()
+    at = pipeline.start()
+    for item in range(gl.program_id(0), sizes.splits * sizes.row_tiles * sizes.output_tiles, gl.num_programs(0)):
+        tile = work.locate(item, sizes, SPEC)
+        for block in range(tile.first, tile.end):
+            if early > 0:
+                early -= 1
+            else:
+                pipeline.acquire(stages.ring, at)
+                _load_weights(words, pairs, tile.output, block, stages, at, SPEC)
+            full = stages.ring.full.index(at.slot)
+            tma.async_copy_global_to_shared(x, [tile.row, block * 128], full, stages.x.index(at.slot))
+            at = pipeline.advance(stages.ring, at)
+    gdc_launch_dependents()  # The next launch's requests keep memory busy from here.
+
+
+@gluon.jit
+def _load_weights(
+    words: gl.tensor,
+    pairs: gl.tensor,
+    output: gl.tensor,
+    block: gl.tensor,
+    stages: Stages,
+    at: Cursor,
+    SPEC: gl.constexpr,
+) -> None:
+    """The slot is published once its x has come too."""
+    GROUPS: gl.constexpr = 4 // codes.run_of(SPEC.group_size)
+    pipeline.expect(stages.ring, at, SPEC.rows * 256 + SPEC.outputs * (64 + 4 * GROUPS))
+    full = stages.ring.full.index(at.slot)
+    tma.async_copy_global_to_shared(words, [output // 16, block * 16, 0], full, stages.words.index(at.slot))
+    for i in gl.static_range(GROUPS):
+        group = (block * 128 + i * (128 // GROUPS)) // SPEC.group_size
+        buffer = stages.pairs.index(at.slot * GROUPS + i)
+        tma.async_copy_global_to_shared(pairs, [output // 16, group * 16], full, buffer)
+
+
+@gluon.jit
+def _multiply(
+    bias: gl.tensor,
+    out: gl.tensor,
+    sums: gl.tensor,
+    stages: Stages,
+    sizes: Sizes,
+    SPEC: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    PARTS: gl.constexpr = SPEC.outputs // 128  # of 64 outputs, for each warpgroup
+    at = pipeline.start()
+    for item in range(gl.program_id(0), sizes.splits * sizes.row_tiles * sizes.output_tiles, gl.num_programs(0)):
+        tile = work.locate(item, sizes, SPEC)
+        totals = ()
+        for _part in gl.static_range(PARTS):
+            totals += (gl.zeros([64, SPEC.rows], gl.float32, pipeline.accumulator(SPEC.rows)),)
+        for _block in range(tile.first, tile.end):
+            pipeline.wait(stages.ring, at)
+            started, lefts = (), ()
+            for part in gl.static_range(PARTS):
+                planes, total = _unpacked(stages, at, HALF * PARTS + part, SPEC), totals[part]
+                for half in gl.static_range(2):
+                    left = _side_by_side(planes[2 * half], planes[2 * half + 1])
+                    right = stages.x.index(at.slot).slice(64 * half, 64, dim=1).permute((1, 0))
+                    total = warpgroup_mma(left, right, total, is_async=True)
+                    lefts += (left,)
+                started += (total,)
+            done, totals = warpgroup_mma_wait(0, deps=started + lefts), ()
+            for part in gl.static_range(PARTS):
+                totals += (done[part],)
+            pipeline.release(stages.ring, at)
+            at = pipeline.advance(stages.ring, at)
+        for part in gl.static_range(PARTS):
+            _finish(out, sums, bias, totals[part], tile, tile.output + (HALF * PARTS + part) * 64, sizes, SPEC)
+
+
+@gluon.jit
+def _unpacked(stages: Stages, at: Cursor, PART: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    """The four planes of 64 outputs' weights."""
+    LEFT: gl.constexpr = pipeline.left_operand(SPEC.rows)
+    RUN: gl.constexpr = codes.run_of(SPEC.group_size)
+    PARTS: gl.constexpr = SPEC.outputs // 64
+    DTYPE: gl.constexpr = stages.x.dtype
+    all_lanes = stages.words._reinterpret(gl.int16, [SPEC.stages * PARTS, 64, 32], gl.NVMMASharedLayout(64, 16))
+    all_pairs = stages.pairs._reinterpret(
+        gl.int32, [SPEC.stages * 4 // RUN * PARTS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    lanes, planes = all_lanes.index(at.slot * PARTS + PART).load(LEFT), ()
+    for plane in gl.static_range(4):
+        if plane % RUN == 0:
+            slot = at.slot * (4 // RUN) + plane // RUN
+            pair = all_pairs.index(slot * PARTS + PART).load(gl.SliceLayout(1, LEFT))[:, None]
+            scale = codes.scale_of(pair).to(DTYPE)
+        planes += (codes.centred_as(lanes, pair, plane, DTYPE, SPEC) * scale,)
+    return planes
+
+
+@gluon.jit
+def _side_by_side(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.join(a, b).permute(0, 2, 1).reshape(64, 64), a.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _finish(
+    out: gl.tensor,
+    sums: gl.tensor,
+    bias: gl.tensor,
+    total: gl.tensor,
+    tile: work.Tile,
+    first: gl.tensor,
+    sizes: Sizes,
+    SPEC: gl.constexpr,
+) -> None:
+    """A total has its outputs down the first axis, so a result is turned in shared memory for wide stores."""
+    TURNED: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    row, output = _indices(tile.row, first, pipeline.accumulator(SPEC.rows), SPEC)
+    if sizes.splits > 1:
+        work.store(sums, total, tile.split, row, output, sizes, SPEC)
+    else:
+        result = pipeline.narrow(work.biased(total, bias, output, sizes, SPEC), out.dtype.element_ty)
+        turned_row, turned_output = _indices(tile.row, first, TURNED, SPEC)
+        work.store(out, gl.convert_layout(result, TURNED), 0, turned_row, turned_output, sizes, SPEC)
+
+
+@gluon.jit
+def _indices(row: gl.tensor, output: gl.tensor, LAYOUT: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    rows, outputs = gl.arange(0, SPEC.rows, gl.SliceLayout(0, LAYOUT)), gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
+    return row + rows[None, :], output + outputs[:, None]
