@@ -6,7 +6,7 @@ import torch
 
 import warpwave as ww
 from tests.bench.fakes import FakeMeter
-from warpwave.bench import meter
+from warpwave.bench import meter, race
 from warpwave.bench.decode import calls, cases, sections, targets, timing
 from warpwave.bench.decode.cases import Case
 from warpwave.bench.results import Result, Row, read_report
@@ -22,8 +22,8 @@ TINY |= {"uneven_lengths": (41, 3, 3), "chunk": (5, 20), "page": 4}
 def on_cpu(monkeypatch):
     monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
     monkeypatch.setattr(meter, "Meter", FakeMeter)
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1)
-    monkeypatch.setattr(timing, "LEAST_CALLS", 2)
+    monkeypatch.setattr(race, "ROTATION_BYTES", 1)
+    monkeypatch.setattr(race, "LEAST_CALLS", 2)
     monkeypatch.setattr(sections, "DecodeBench", partial(sections.DecodeBench, **TINY))
 
 
@@ -104,7 +104,7 @@ def test_only_calls_that_are_right_for_every_request_of_every_cache_are_timed(on
 
 @pytest.mark.parametrize(("float8", "caches", "count"), [(False, 3, 9), (True, 5, 10)])
 def test_a_graph_goes_round_enough_distinct_caches(monkeypatch, float8, caches, count):
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 5 * 8 * 32)
+    monkeypatch.setattr(race, "ROTATION_BYTES", 5 * 8 * 32)
     monkeypatch.setattr(FakeMeter, "replay_seconds", lambda self, replay, calls: [calls / len(replay())])
     case, seen = Case((8,), 16, float8=float8, heads=1, kv_heads=1), []
     call = lambda cache: seen.append(cache.k.data_ptr()) or cases.expected(case, cache)  # noqa: E731
@@ -166,7 +166,7 @@ def test_the_graph_clock_leaves_out_the_first_replay_and_divides_by_the_calls(mo
 def test_decode_on_the_gpu(monkeypatch, tmp_path):
     sizes = {"shapes": ((2, 1024),), "large_bytes": 1, "long_tokens": 1, "copy_bytes": 1 << 24}
     sizes |= {"uneven_lengths": (2048, 64, 64), "chunk": (256, 1024)}
-    monkeypatch.setattr(timing, "ROTATION_BYTES", 1 << 24)
+    monkeypatch.setattr(race, "ROTATION_BYTES", 1 << 24)
     monkeypatch.setattr(sections, "DecodeBench", partial(sections.DecodeBench, **sizes))
     status, report = run(tmp_path, "--dims", "128")
     assert (status, len(report.rows)) == (0, 7)

@@ -89,10 +89,10 @@ def admit(
     return (call, replace(result, default=call.default)) if result.status == "ok" else (None, result)
 
 
-def verdict(ours: bool, name: str, worst: float) -> Result:
+def verdict(ours: bool, name: str, worst: float, tolerance: float = TOLERANCE) -> Result:
     """Of a runner whose largest error is `worst`, in the tensor called `name`."""
-    if worst > TOLERANCE:
-        how = "is not finite" if math.isinf(worst) else f"is off by {worst:.2g}, and {TOLERANCE} is allowed"
+    if worst > tolerance:
+        how = "is not finite" if math.isinf(worst) else f"is off by {worst:.2g}, and {tolerance} is allowed"
         return Result(ours, "wrong", reason=f"{name} {how}")
     return Result(ours, error=worst)
 

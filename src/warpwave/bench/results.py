@@ -76,7 +76,7 @@ class Report:
         ratios, mods = defaultdict(list), self.benchmark == "mods"
         mixed = self._sections_of_mixed_defaults() if mods else set()
         for row in self.rows:
-            backends, peers, dim = row.values(ours=True), row.values(ours=False), None if mods else row.case["dim"]
+            backends, peers, dim = row.values(ours=True), row.values(ours=False), None if mods else row.case.get("dim")
             if row.section in mixed and row.default() in backends:
                 backends["default"] = backends[row.default()]
             for (backend, ours), peer in product(backends.items(), filter(peers.__contains__, row.rivals())):

@@ -1,11 +1,13 @@
 """A report as Markdown, padded so that it reads in a terminal too and can be printed a row at a time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from warpwave.bench.decode import targets
+from warpwave.bench.decode import targets as decode
+from warpwave.bench.matmul import targets as matmul
 from warpwave.bench.results import Report, Result, Row, higher_is_better
 
+TARGETS_TITLE = "Targets for an H100"
 LEGEND = (
     "`*` marks the default backend. A ratio is ours / peer, so above 1 is better for a rate and below 1 for a time or a"
     " size.\nThe `vs` columns are for the first of our backends that ran."
@@ -61,11 +63,19 @@ def summary(report: Report) -> str:
         more = f", and {len(cases) - 1} more" if len(cases) > 1 else ""
         lines.append(f"- {name}, {status} ({cases[0]}{more}): {reason}")
     lines += [f"- the rest of {section}: {reason}" for section, reason in report.failures.items()]
-    if report.benchmark == "decode" and (verdicts := list(targets.verdicts(report.rows))):
-        widths = list(targets.COLUMNS.values())
-        lines += ["", "## Targets for an H100", "", _header(list(targets.COLUMNS), widths, 3)]
-        lines += [_line(cells, widths, 3) for cells in verdicts]
+    if report.benchmark == "decode":
+        lines += _table(TARGETS_TITLE, decode.COLUMNS, decode.verdicts(report.rows), 3)
+    if report.benchmark == "matmul":
+        lines += _table("Rates on the default backend", matmul.RATE_COLUMNS, matmul.rates(report.rows), 2)
+        lines += _table(TARGETS_TITLE, matmul.COLUMNS, matmul.verdicts(report.rows), 2)
     return "\n".join(lines)
+
+
+def _table(title: str, columns: Mapping[str, int], rows: Iterable[Sequence[str]], words: int) -> list[str]:
+    """Nothing if there are no rows. `columns` gives the width of each."""
+    widths = list(columns.values())
+    lines = [_line(cells, widths, words) for cells in rows]
+    return ["", f"## {title}", "", _header(list(columns), widths, words), *lines] if lines else []
 
 
 def _cell(result: Result) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 SECTIONS = ("dense", "packed", "host", "memory", "compiles")
 MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic", "stages")
 DECODE_SECTIONS = ("peers", "copy", "pages", "uneven", "float8", "prefill")
+MATMUL = {"only": ("copy", "speed", "memory"), "models": ("8b", "70b"), "peers": ("int4pack", "gemlite", "bf16")}
+QUICK_MATMUL = {"only": ("copy", "speed"), "models": ("8b",), "peers": ("int4pack", "bf16")}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -19,7 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         subparser = benchmarks.add_parser(name, help=about, description=about)
 
         def option(flag: str, default: Any, meaning: str, **how: Any) -> None:
-            how.setdefault("nargs", "+" if isinstance(default, tuple) else None)
+            if isinstance(default, tuple):
+                how.setdefault("nargs", "+")
             about = meaning if default is None else f"{meaning} ({_words(default)})"
             subparser.add_argument(flag, default=default, help=about, **how)
 
@@ -37,11 +40,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = f"the sections to run ({_words(MODS_SECTIONS)}; the last only on ROCm, unless it is named)"
     option("--only", None, about, nargs="+", choices=MODS_SECTIONS, metavar="SECTION")
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
-    option("--jobs", None, "processes that compile ahead (as many as fit); 0 for none", type=_at_least(0), metavar="N")
+    about_jobs = "processes that compile ahead (as many as fit); 0 for none"
+    option("--jobs", None, about_jobs, type=_at_least(0), metavar="N")
 
     option = benchmark("decode", "one query against a long cache, beside SDPA and the bandwidth of a copy")
     option("--only", DECODE_SECTIONS, "the sections to run", choices=DECODE_SECTIONS, metavar="SECTION")
     option("--dims", (64, 128, 256), "head dims", type=_at_least(1), metavar="N")
+
+    option = benchmark("matmul", "the projections of Llama 3 at 4 bits, beside other 4-bit kernels and bf16")
+    option("--only", MATMUL["only"], "the sections to run", choices=MATMUL["only"], metavar="SECTION")
+    option("--rows", (1, 16, 64, 2048), "rows of the input", type=_at_least(1), metavar="N")
+    option("--models", MATMUL["models"], "the sizes of Llama 3", choices=MATMUL["models"], metavar="SIZE")
+    option("--backends", ("portable",), "our backends to measure beside the default", nargs="*", metavar="NAME")
+    option("--peers", MATMUL["peers"], "the peers to measure", nargs="*", choices=MATMUL["peers"], metavar="NAME")
+    option("--jobs", None, about_jobs, type=_at_least(0), metavar="N")
+    about = "leave out 70b, gemlite, the memory section and compiling ahead, unless they are asked for"
+    option("--quick", None, about, action="store_true")
 
     option = benchmark("step", "one LoRA training step of a model shaped like Llama-3-8B")
     option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
@@ -49,7 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return {"attention": _attention, "mods": _mods, "decode": _decode, "step": _step}[args.benchmark](args)
+    benchmarks = {"attention": _attention, "mods": _mods, "decode": _decode, "matmul": _matmul, "step": _step}
+    return benchmarks[args.benchmark](args)
 
 
 def _attention(args: argparse.Namespace) -> int:
@@ -97,6 +112,24 @@ def _decode(args: argparse.Namespace) -> int:
     return record("decode", _command(args, "only", "dims"), sections, meter.device, args.output)
 
 
+def _matmul(args: argparse.Namespace) -> int:
+    from warpwave.bench.matmul import cases, sections, warm
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+
+    backends, meter = _backends(args), Meter()
+    for name, default in MATMUL.items():
+        chosen = getattr(args, name)
+        setattr(args, name, list(dict.fromkeys(QUICK_MATMUL[name] if args.quick and chosen is default else chosen)))
+    args.output.mkdir(parents=True, exist_ok=True)  # An unusable folder should not cost the wait for compiles.
+    shapes = list(cases.shapes_of(args.models))
+    bench = sections.MatmulBench(meter, shapes, sorted(set(args.rows)), backends, args.peers)
+    if "speed" in args.only:
+        warm.warm(bench, 0 if args.quick and args.jobs is None else args.jobs)
+    command = _command(args, "only", "rows", "models", "backends", "peers")
+    return record("matmul", command, {name: getattr(bench, name) for name in args.only}, meter.device, args.output)
+
+
 def _step(args: argparse.Namespace) -> int:
     from warpwave.bench.meter import Meter
     from warpwave.bench.record import record
@@ -120,7 +153,8 @@ def _backends(args: argparse.Namespace) -> list[str]:
 
 def _command(args: argparse.Namespace, *options: str) -> str:
     """The command that repeats this run, defaults spelled out. The output folder is left out: reports get shared."""
-    return " ".join([f"warpwave bench {args.benchmark}", *(f"--{o} {_words(getattr(args, o))}" for o in options)])
+    words = (f"--{option} {_words(getattr(args, option))}".rstrip() for option in options)
+    return " ".join([f"warpwave bench {args.benchmark}", *words])
 
 
 def _words(value: object) -> str:

@@ -1,7 +1,6 @@
 """The sections of `warpwave bench decode`. Each yields its rows as they are measured."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from warpwave.bench.decode import calls
 from warpwave.bench.decode.cases import Cache, Case
-from warpwave.bench.decode.timing import Entrant, Rotation, race, rate, rotation_of
+from warpwave.bench.decode.timing import rotation_of
 from warpwave.bench.meter import Meter
+from warpwave.bench.race import Entrant, memory_copies, race, rate
 from warpwave.bench.results import FASTEST, Result, Row, fastest_peer
 
 OURS = "warpwave"
@@ -86,19 +86,10 @@ class DecodeBench:
         return results | {FASTEST: fastest_peer(results)}
 
     def _beside_copies(self, case: Case) -> Results:
-        timed = race(self.meter, {OURS: self._entrant(calls.cached, case), **self._copies()})
+        ours = self._entrant(calls.cached, case)
+        timed = race(self.meter, {OURS: ours, **memory_copies(self.copy_bytes, self.meter.device)})
         results = {name: rate(x, (case.bytes if x.ours else 2 * self.copy_bytes) / 1e9) for name, x in timed.items()}
         return results | {FASTEST: fastest_peer(results)}
-
-    def _copies(self) -> Mapping[str, Entrant]:
-        """In a graph `copy_` is the driver's, which may be slower than a kernel."""
-        source = torch.rand(self.copy_bytes // 4, device=self.meter.device)
-        target = torch.empty_like(source)
-        rotation = Rotation([source], [source], lambda got, want: 0 if torch.equal(got, want) else math.inf)
-        return {
-            "memcpy": Entrant(False, target.copy_, rotation),
-            "kernel": Entrant(False, lambda x: torch.mul(x, 1, out=target), rotation),
-        }
 
     def _beside_ourselves(
         self, name: str, call: Callable[[Cache], Tensor], usual: Case, amount: float, case: Case

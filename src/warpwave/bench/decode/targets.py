@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from warpwave.bench.results import Row
+from warpwave.bench.verdicts import judge
 
 
 class Target(NamedTuple):
@@ -31,12 +32,7 @@ def verdicts(rows: Sequence[Row]) -> Iterator[list[str]]:
         section = [row for row in rows if row.section == target.section]
         for dim in dict.fromkeys(row.case["dim"] for row in section):
             every = [_ratio(row) for row in section if row.case["dim"] == dim]
-            ratios = [ratio for ratio in every if ratio is not None]
-            figure = target.of_ratios(ratios) if ratios else None
-            missed = figure is not None and figure < target.least
-            verdict = "missed" if missed else "met" if ratios == every else "incomplete"
-            measured = "-" if figure is None else f"{figure:.3f}"
-            yield [target.words, str(dim), verdict, f"{target.least:.3f}", measured, f"{len(ratios)} of {len(every)}"]
+            yield [target.words, str(dim), *judge(every, target.of_ratios, target.least)]
 
 
 def _ratio(row: Row) -> float | None:
