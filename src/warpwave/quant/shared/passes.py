@@ -52,7 +52,7 @@ def quant_unpack(
     pairs: tl.tensor,
     groups: tl.tensor,
     out: tl.tensor,
-    piece: tuple[tl.tensor, ...],
+    piece: tl.tuple,
     sizes: Sizes,
     SPEC: tl.constexpr,
 ) -> None:
