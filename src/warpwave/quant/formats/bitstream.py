@@ -14,6 +14,8 @@ def length(count: int, bits: int) -> int:
 
 def read(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` values along the last axis, as uint8."""
+    if not words.numel():
+        return words.new_empty(*words.shape[:-1], count, dtype=torch.uint8)
     stream = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     if bits == 3:  # Eight values fill three bytes.
         low, middle, high = pad(stream, (0, -stream.shape[-1] % 3)).unflatten(-1, (-1, 3)).int().unbind(-1)
@@ -23,8 +25,10 @@ def read(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def write(values: Tensor, bits: int) -> Tensor:
-    """The inverse of `read`."""
+    """The inverse of `read`. What is left of the last word is 0."""
     count, together = values.shape[-1], 8 if bits == 3 else 8 // bits
+    if not values.numel():
+        return values.new_empty(*values.shape[:-1], length(count, bits), dtype=torch.int32)
     fields = pad(values.to(torch.int32 if bits == 3 else torch.uint8), (0, -count % 32)).unflatten(-1, (-1, together))
     stream = fields[..., 0].clone(memory_format=torch.contiguous_format)
     for i in range(1, together):
