@@ -59,7 +59,7 @@ def backward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
     unpack = [queue.bind(passes.unpack(*described, range(packing.strips), blocks)) for blocks in parts]
     height = packing.strips * STRIP
     new_piece = queues.allocator(like.device, (height * len(parts[0]) * BLOCK,), like.dtype)
-    reorder = queue.bind(passes.reorder(*described)) if problem.reordered else None
+    reorder = queue.bind(passes.reorder(problem, plan, packing.inputs)) if problem.reordered else None
 
     def step(stream: int, grad: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
         grad, piece = grad.view(problem.rows, -1), new_piece()

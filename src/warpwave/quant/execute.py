@@ -20,7 +20,8 @@ def multiply(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None
     words, pairs, order, groups, packing = packed
     known = _slot(
         packing, backend, transposed, backends.setting(), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16,
-        words.device, (words.data_ptr() | pairs.data_ptr()) % 16, words.is_contiguous() and pairs.is_contiguous(),
+        words.device, words.dtype, (words.data_ptr() | pairs.data_ptr()) % 16,
+        words.is_contiguous() and pairs.is_contiguous(),
         order is None or order.data_ptr() % 16 - 16, groups is None or groups.data_ptr() % 16 - 16,
         bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() % 16),
     )  # fmt: skip

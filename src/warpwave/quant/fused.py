@@ -80,7 +80,7 @@ def _tidied(packed: Packed) -> Packed:
 def _reordering(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int) -> Step:
     """The product, after a pass that puts x in the weights' order."""
     inputs = problem.packing.inputs
-    reorder = queue.bind(passes.reorder(*operands.describe(problem, plan, stride)))
+    reorder = queue.bind(passes.reorder(problem, plan, stride))
     product = _product(problem, plan, queue, like, inputs)
     new_x = queues.allocator(like.device, (problem.rows, inputs), like.dtype)
 

@@ -5,7 +5,7 @@ import functools
 
 from warpwave.quant import tuning
 from warpwave.quant.problem import BLOCK, Problem, cdiv
-from warpwave.quant.tuning import Tiles
+from warpwave.quant.tiles import DENSE, Tiles
 from warpwave.runtime import backends
 from warpwave.runtime.target import Target
 
@@ -26,23 +26,26 @@ class Plan:
 def make_plan(problem: Problem, target: Target, requested: str | None, best_allowed: str | None) -> Plan:
     """The requested backend, or else the fastest that serves, from `best_allowed` down."""
     backend, declined = backends.choose(requested, best_allowed, target, functools.partial(_cannot_serve, problem))
-    tiles = tuning.DENSE if backend == "reference" else tuning.tiles_for(problem, target, backend)
+    tiles = DENSE if backend == "reference" else tuning.tiles_for(problem, target, backend)
     whole = tiles.kernel == "dense" or (backend, tiles.kernel) == ("hopper", "vector")
     return Plan(backend, target, tiles, 1 if whole else _splits(problem, tiles, target), declined)
 
 
 def _splits(problem: Problem, tiles: Tiles, target: Target) -> int:
-    """The count that takes the fewest steps of one block, with the cost of starting a tile and of the sums."""
-    packing, slots = problem.packing, target.units * tiles.resident
-    count = cdiv(packing.outputs, tiles.outputs) * cdiv(problem.rows, tiles.rows)
-
-    def cost(splits: int) -> float:
-        steps = cdiv(cdiv(packing.blocks, splits), tiles.depth) * tiles.depth
-        return cdiv(count * splits, slots) * (steps + 1 + (splits > 1) * tiles.rows / 32) + 3 * (splits > 1)
-
+    packing = problem.packing
     # The sums must take less room than the weights would in 16 bits.
-    most = min(MOST_SPLITS, packing.blocks // tiles.depth, packing.inputs // max(2 * problem.rows, 1))
-    return min(range(1, max(most, 1) + 1), key=cost)
+    most = min(MOST_SPLITS, packing.blocks // tiles.depth, packing.inputs // max(4 * problem.rows, 1))
+    return min(range(1, max(most, 1) + 1), key=functools.partial(_cost, problem, tiles, target))
+
+
+def _cost(problem: Problem, tiles: Tiles, target: Target, splits: int) -> float:
+    """Roughly, microseconds on an H100. On other GPUs only its proportions are used."""
+    packing = problem.packing
+    programs = cdiv(packing.outputs, tiles.outputs) * cdiv(problem.rows, tiles.rows) * splits
+    in_turn = max(cdiv(programs, target.units), 0.65 * tiles.resident)  # Too few leave a unit waiting for memory.
+    blocks = cdiv(packing.blocks, splits * tiles.depth) * tiles.depth
+    product = in_turn * (blocks + 1) * (0.22 + tiles.rows / 232) * tiles.outputs / 128
+    return product + (splits > 1) * (2 + splits * problem.rows * packing.outputs / (4000 * target.units))
 
 
 def _cannot_serve(problem: Problem, backend: str) -> str | None:

@@ -61,7 +61,7 @@ def _load(x: gl.tensor, words: gl.tensor, pairs: gl.tensor, stages: Stages, size
         _load_weights(words, pairs, tile.output, block, stages, at, SPEC)
         at = pipeline.advance(stages.ring, at)
     gdc_wait()
-    if SPEC.lead:
+    if SPEC.lead % 10:
         gdc_launch_dependents()
     at = pipeline.start()
     for item in range(gl.program_id(0), sizes.splits * sizes.row_tiles * sizes.output_tiles, gl.num_programs(0)):
@@ -110,6 +110,8 @@ def _multiply(
     HALF: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = SPEC.outputs // 128  # of 64 outputs, for each warpgroup
+    # With few rows it is less work to scale a block's sums than its weights.
+    LATE: gl.constexpr = SPEC.rows <= 32 and SPEC.group_size >= 128 and SPEC.lead < 10
     at = pipeline.start()
     for item in range(gl.program_id(0), sizes.splits * sizes.row_tiles * sizes.output_tiles, gl.num_programs(0)):
         tile = work.locate(item, sizes, SPEC)
@@ -120,41 +122,50 @@ def _multiply(
             pipeline.wait(stages.ring, at)
             started, lefts = (), ()
             for part in gl.static_range(PARTS):
-                planes, total = _unpacked(stages, at, HALF * PARTS + part, SPEC), totals[part]
+                planes, total = _unpacked(stages, at, HALF * PARTS + part, LATE, SPEC), totals[part]
                 for half in gl.static_range(2):
                     left = _side_by_side(planes[2 * half], planes[2 * half + 1])
                     right = stages.x.index(at.slot).slice(64 * half, 64, dim=1).permute((1, 0))
-                    total = warpgroup_mma(left, right, total, is_async=True)
+                    total = warpgroup_mma(left, right, total, use_acc=half > 0 or not LATE, is_async=True)
                     lefts += (left,)
                 started += (total,)
-            done, totals = warpgroup_mma_wait(0, deps=started + lefts), ()
+            done, updated = warpgroup_mma_wait(0, deps=started + lefts), ()
             for part in gl.static_range(PARTS):
-                totals += (done[part],)
+                if LATE:
+                    pair = _pairs(stages, at.slot, HALF * PARTS + part, pipeline.accumulator(SPEC.rows), SPEC)
+                    updated += (totals[part] + done[part] * codes.scale_of(pair),)
+                else:
+                    updated += (done[part],)
+            totals = updated
             pipeline.release(stages.ring, at)
             at = pipeline.advance(stages.ring, at)
         for part in gl.static_range(PARTS):
-            _finish(out, sums, bias, totals[part], tile, tile.output + (HALF * PARTS + part) * 64, sizes, SPEC)
+            _finish(out, sums, bias, totals[part], tile.split, tile.row, tile.output + (HALF * PARTS + part) * 64, sizes, SPEC)
 
 
 @gluon.jit
-def _unpacked(stages: Stages, at: Cursor, PART: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
-    """The four planes of 64 outputs' weights."""
+def _unpacked(stages: Stages, at: Cursor, PART: gl.constexpr, LATE: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
+    """The four planes of 64 outputs' weights; unscaled if `LATE`."""
     LEFT: gl.constexpr = pipeline.left_operand(SPEC.rows)
     RUN: gl.constexpr = codes.run_of(SPEC.group_size)
     PARTS: gl.constexpr = SPEC.outputs // 64
     DTYPE: gl.constexpr = stages.x.dtype
-    all_lanes = stages.words._reinterpret(gl.int16, [SPEC.stages * PARTS, 64, 32], gl.NVMMASharedLayout(64, 16))
-    all_pairs = stages.pairs._reinterpret(
-        gl.int32, [SPEC.stages * 4 // RUN * PARTS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )
-    lanes, planes = all_lanes.index(at.slot * PARTS + PART).load(LEFT), ()
+    parts = stages.words._reinterpret(gl.int16, [SPEC.stages * PARTS, 64, 32], gl.NVMMASharedLayout(64, 16))
+    lanes, planes = parts.index(at.slot * PARTS + PART).load(LEFT), ()
     for plane in gl.static_range(4):
         if plane % RUN == 0:
-            slot = at.slot * (4 // RUN) + plane // RUN
-            pair = all_pairs.index(slot * PARTS + PART).load(gl.SliceLayout(1, LEFT))[:, None]
-            scale = codes.scale_of(pair).to(DTYPE)
-        planes += (codes.centred_as(lanes, pair, plane, DTYPE, SPEC) * scale,)
+            pair = _pairs(stages, at.slot * (4 // RUN) + plane // RUN, PART, LEFT, SPEC)
+        values = codes.centred_as(lanes, pair, plane, DTYPE, SPEC)
+        planes += (values if LATE else values * codes.scale_of(pair).to(DTYPE),)
     return planes
+
+
+@gluon.jit
+def _pairs(stages: Stages, slot: gl.tensor, PART: gl.constexpr, LAYOUT: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """[64, 1]."""
+    PARTS: gl.constexpr = SPEC.outputs // 64
+    parts = stages.pairs._reinterpret(gl.int32, [stages.pairs.shape[0] * PARTS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return parts.index(slot * PARTS + PART).load(gl.SliceLayout(1, LAYOUT))[:, None]
 
 
 @gluon.jit
@@ -168,23 +179,32 @@ def _finish(
     sums: gl.tensor,
     bias: gl.tensor,
     total: gl.tensor,
-    tile: work.Tile,
-    first: gl.tensor,
+    split: gl.tensor,
+    first_row: gl.tensor,
+    first_output: gl.tensor,
     sizes: Sizes,
     SPEC: gl.constexpr,
 ) -> None:
     """A total has its outputs down the first axis, so a result is turned in shared memory for wide stores."""
+    ROWS: gl.constexpr = total.shape[1]
     TURNED: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    row, output = _indices(tile.row, first, pipeline.accumulator(SPEC.rows), SPEC)
-    if sizes.splits > 1:
-        work.store(sums, total, tile.split, row, output, sizes, SPEC)
+    if ROWS > 64:  # By halves, and behind a branch: the addresses of all the stores at once would spill.
+        low, high = total.reshape(64, 2, ROWS // 2).permute(0, 2, 1).split()
+        _finish(out, sums, bias, low, split, first_row, first_output, sizes, SPEC)
+        if first_row + ROWS // 2 < sizes.rows:
+            _finish(out, sums, bias, high, split, first_row + ROWS // 2, first_output, sizes, SPEC)
     else:
-        result = pipeline.narrow(work.biased(total, bias, output, sizes, SPEC), out.dtype.element_ty)
-        turned_row, turned_output = _indices(tile.row, first, TURNED, SPEC)
-        work.store(out, gl.convert_layout(result, TURNED), 0, turned_row, turned_output, sizes, SPEC)
+        total = gl.convert_layout(total, pipeline.accumulator(ROWS), assert_trivial=True)
+        row, output = _indices(first_row, first_output, ROWS, pipeline.accumulator(ROWS))
+        if sizes.splits > 1:
+            work.store(sums, total, split, row, output, sizes, SPEC)
+        else:
+            result = pipeline.narrow(work.biased(total, bias, output, sizes, SPEC), out.dtype.element_ty)
+            turned_row, turned_output = _indices(first_row, first_output, ROWS, TURNED)
+            work.store(out, gl.convert_layout(result, TURNED), 0, turned_row, turned_output, sizes, SPEC)
 
 
 @gluon.jit
-def _indices(row: gl.tensor, output: gl.tensor, LAYOUT: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
-    rows, outputs = gl.arange(0, SPEC.rows, gl.SliceLayout(0, LAYOUT)), gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
+def _indices(row: gl.tensor, output: gl.tensor, ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    rows, outputs = gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT)), gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     return row + rows[None, :], output + outputs[:, None]

@@ -1,32 +1,44 @@
 """The small kernels around a product: reordering x, adding the splits' sums, and unpacking for the vendor's BLAS."""
 
 import dataclasses
+import os
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from warpwave.quant.problem import STRIP, cdiv
+from warpwave.quant.plan import Plan
+from warpwave.quant.problem import STRIP, Problem, cdiv
 from warpwave.quant.shared import codes, work
-from warpwave.quant.shared.operands import Sizes, Spec, options
+from warpwave.quant.shared.operands import Sizes, Spec, describe, options
 from warpwave.runtime.launch import Launch
 
-_REORDERED = tl.constexpr(1024)
+_REORDERED = 1024
 _ADDED = tl.constexpr(512)
 
 
 @triton.jit
 def quant_reorder(x: tl.tensor, order: tl.tensor, out: tl.tensor, sizes: Sizes, SPEC: tl.constexpr) -> None:
-    """`out[:, k] = x[:, order[k]]`."""
+    """`out[:, k] = x[:, order[k]]`. A program keeps `SPEC.outputs` of the order, and takes row after row.
+
+    With a `SPEC.width` each row goes whole through shared memory, where scattered reads are several times quicker.
+    """
     inputs = sizes.inputs * SPEC.unit
-    parts = tl.cdiv(inputs, _REORDERED)
-    row, k = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts * _REORDERED + tl.arange(0, _REORDERED)
+    parts = tl.cdiv(inputs, SPEC.outputs)
+    k = tl.program_id(0) % parts * SPEC.outputs + tl.arange(0, SPEC.outputs)
     if SPEC.early:
         gdc_launch_dependents()
     source = tl.load(order + k, mask=k < inputs, other=0)
     if SPEC.early:
         gdc_wait()
-    tl.store(out + row * inputs + k, tl.load(x + row * sizes.stride * SPEC.unit + source), mask=k < inputs)
+    for row in tl.range(tl.program_id(0) // parts, sizes.rows, tl.num_programs(0) // parts, num_stages=SPEC.stages):
+        start = x + tl.cast(row, tl.int64) * sizes.stride * SPEC.unit
+        if SPEC.width:
+            every = tl.arange(0, SPEC.width)
+            values = tl.gather(tl.load(start + every, mask=every < inputs), source, 0)
+        else:
+            values = tl.load(start + source)
+        tl.store(out + tl.cast(row, tl.int64) * inputs + k, values, mask=k < inputs)
 
 
 @triton.jit
@@ -71,9 +83,19 @@ def quant_unpack(
         tl.store(out + plane * 32, values.to(out.dtype.element_ty), mask=local + within < strips * 16)
 
 
-def reorder(spec: Spec, sizes: Sizes) -> Launch:
-    grid = sizes.rows * cdiv(sizes.inputs * spec.unit, _REORDERED.value)
-    return Launch(quant_reorder, grid, (sizes,), _plain(spec), options(spec.early, num_warps=4))
+def reorder(problem: Problem, plan: Plan, stride: int) -> Launch:
+    spec, sizes = describe(problem, plan, stride)
+    inputs, target = problem.packing.inputs, plan.target
+    width = max(1 << (inputs - 1).bit_length(), _REORDERED)
+    if target.vendor == "amd" or width * (4 if problem.dtype == "float32" else 2) > 2**16 or os.environ.get("DIRECT") == "1":
+        width, part, warps = 0, _REORDERED, 4
+    else:  # Few rows are each shared among programs.
+        shared = 1 if plan.tiles.kernel == "dense" else min(max(128 // plan.tiles.rows, 1), 8)
+        part, warps = width // shared, min(max(width // int(os.environ.get("PW", 1024)), 4), 32)
+    parts = cdiv(inputs, part)
+    grid = parts * min(problem.rows, cdiv(target.units * int(os.environ.get("RES", 32)) // warps, parts))
+    spec = dataclasses.replace(_plain(spec), outputs=part, width=width, stages=int(os.environ.get("ST", 1)))
+    return Launch(quant_reorder, grid, (sizes,), spec, options(spec.early, num_warps=warps))
 
 
 def add(spec: Spec, sizes: Sizes) -> Launch:
