@@ -15,7 +15,7 @@ from warpwave.llm.settings import ATTENTIONS, DEFAULT_LENGTH, Settings
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual = Settings()
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a Hugging Face Hub id, or a folder with safetensors weights")
+    add("model", nargs="?", metavar="MODEL", help="a Hub id or a folder with safetensors weights, which may be 4-bit")
     add("data", nargs="?", metavar="DATA", help='a text file, or JSONL with a "text" field in each record')
     add("--output", metavar="DIR", help="where to save the adapter (default: adapter, or demo-adapter)")
     add("--steps", type=int, metavar="N", help="optimizer steps (default: one pass over the data)")

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from warpwave.runtime.files import write_together
 
 FILES = ("adapter_model.safetensors", "adapter_config.json")
-_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_MODEL_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")  # A quantised model's file may have any name.
 
 
 def attach(network: PreTrainedModel, rank: int) -> PeftModel:
@@ -27,7 +27,8 @@ def attach(network: PreTrainedModel, rank: int) -> PeftModel:
 def check_output(folder: Path, model: str) -> None:
     """Raise now if `save` would fail after the training, or do harm. Creates nothing."""
     # Transformers applies any adapter that it finds beside a model's weights.
-    if (folder / "config.json").is_file() and any(next(folder.glob(weights), None) for weights in _MODEL_WEIGHTS):
+    weights = (path for pattern in _MODEL_WEIGHTS for path in folder.glob(pattern) if path.name not in FILES)
+    if (folder / "config.json").is_file() and any(weights):
         raise ValueError(f"cannot save to {folder}: it is a model's own folder, and would change how that model loads")
     if folder.resolve() == Path(model).resolve():
         raise ValueError(f"cannot save to {folder}: a folder of that name would be loaded in place of the model")

@@ -19,6 +19,7 @@ from warpwave.llm.isolation import check_isolation
 from warpwave.llm.packing import Batch, count_tokens
 from warpwave.llm.report import Report, peak_memory
 from warpwave.llm.settings import DEFAULT_LENGTH, Settings
+from warpwave.quant.linear import QuantLinear
 
 _HELD_OUT_BATCHES = 8
 _EAGER_ADVICE = re.compile(r'; [^;]*attn_implementation="eager"$')
@@ -47,6 +48,7 @@ def finetune(
     source, output = pretrained.locate(os.fspath(model)), Path(output).expanduser()
     adapter.check_output(output, source)
 
+    register()
     config = pretrained.load_config(source)
     length = _row_length(settings.length, config)
     tokenized = pretrained.tokenize(source, documents)
@@ -69,6 +71,8 @@ def finetune(
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
         adapted = _prepare(source, config, settings, device, dtype, top_id=max(int(ids.max()) for ids in tokenized))
+        if packed := [module.packing.bits for module in adapted.modules() if isinstance(module, QuantLinear)]:
+            say(f"weights        {len(packed)} layers stay packed at {' or '.join(map(str, sorted({*packed})))} bits")
         with watch() as watched:
             loss_before = _mean_loss(adapted, held_out_batches, device)
             losses, tokens_per_second = _train(adapted, batches, steps, settings.learning_rate, device, on_step)
@@ -91,7 +95,6 @@ def _prepare(
     source: str, config: PreTrainedConfig, settings: Settings, device: torch.device, dtype: torch.dtype, top_id: int
 ) -> PeftModel:
     """Load the model, check that it can be trained as promised, and give it an adapter."""
-    register()
     network = pretrained.load_weights(source, config, settings.attention, device, dtype)
     embedding = network.get_input_embeddings()
     if isinstance(embedding, torch.nn.Embedding) and top_id >= embedding.num_embeddings:

@@ -1,6 +1,7 @@
 """Checkpoints as each tool writes them, made without the code under test."""
 
 import json
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tests.quant.layers import stream
 
 FORMATS = ["gptq", "gptq_v2", "awq", "compressed-tensors"]
-FIXTURES = Path(__file__).resolve().parents[4] / "shared/fixtures"
+FIXTURES = Path(os.environ.get("WARPWAVE_FIXTURES") or Path(__file__).resolve().parents[4] / "shared/fixtures")
 FIXTURE_NAMES = [
     "gptq-v1-sym-g32",
     "gptq-v1-asym-actorder-g32",
@@ -25,7 +26,8 @@ FIXTURE_NAMES = [
 
 def fixture(name):
     if not (FIXTURES / name).is_dir():
-        pytest.skip(f"needs the checkpoints that the quantisers wrote, in {FIXTURES}")
+        stop = pytest.fail if os.environ.get("WARPWAVE_FIXTURES") else pytest.skip
+        stop(f"needs the checkpoints that the quantisers wrote, in {FIXTURES}; WARPWAVE_FIXTURES names another folder")
     return FIXTURES / name
 
 

@@ -14,6 +14,10 @@ _OTHER_LAYOUTS = ("marlin", "bitblas", "gptq_p", "gemv", "gemv_fast")
 _WIDTHS = {"awq": (awq.BITS,), "compressed-tensors": compressed_tensors.BITS}
 
 
+class UnknownMethod(ValueError, NotImplementedError):
+    """The name may be a slip, or that of a method which we do not read."""
+
+
 class Scheme(NamedTuple):
     """None is any."""
 
@@ -70,7 +74,7 @@ def _parse(file: str, entries: dict[str, Any]) -> Settings:
     if entries.get("load_in_4bit") or entries.get("load_in_8bit"):
         method = method or "bitsandbytes"
     if method not in (None, *METHODS):
-        raise NotImplementedError(f"{file}: quant_method is {method!r}; warpwave reads {', '.join(METHODS[:4])}")
+        raise UnknownMethod(f"{file}: quant_method is {method!r}; warpwave reads {', '.join(METHODS[:4])}")
     if method == "compressed-tensors":
         return _parse_compressed_tensors(file, entries)
     method, format = _auto_round(file, entries) if method and "auto-round" in method else _layout(file, entries, method)

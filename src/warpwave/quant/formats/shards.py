@@ -62,12 +62,12 @@ def is_quantised(names: Iterable[str]) -> bool:
 
 
 @contextmanager
-def opened(file: Path) -> Iterator[Any]:
+def opened(file: Path | str) -> Iterator[Any]:
     try:
         with safe_open(file, framework="pt") as tensors:
             yield tensors
     except SafetensorError as error:
-        raise ValueError(f"{file} {_damage(file) or f'is not a whole safetensors file ({error})'}") from None
+        raise ValueError(f"{file} {_damage(Path(file)) or f'is not a whole safetensors file ({error})'}") from None
 
 
 def _damage(file: Path) -> str | None:

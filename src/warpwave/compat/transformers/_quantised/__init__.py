@@ -1,0 +1,1 @@
+"""GPTQ, AWQ and compressed-tensors checkpoints in `from_pretrained`, on `QuantLinear`."""

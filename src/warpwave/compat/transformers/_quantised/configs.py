@@ -1,0 +1,49 @@
+"""Let Transformers read config files that have a byte-order mark, or numbers and booleans saved as strings."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig, PreTrainedConfig
+
+from warpwave.quant.formats.folder import typed
+
+# A string that spells a number may be meant as one. Under these keys it never is, so they show a file to be retyped.
+_NEVER_TEXT = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "rms_norm_eps"),
+    *("tie_word_embeddings", "use_cache", "bos_token_id", "eos_token_id", "do_sample", "temperature"),
+)
+
+
+def accept_resaved_configs() -> None:
+    """Once. A file that Transformers reads rightly is read as before."""
+    for config_class in (PreTrainedConfig, GenerationConfig):
+        _wrap(config_class)
+
+
+def _wrap(config_class: Any) -> None:
+    stock = config_class._dict_from_json_file.__func__
+    if getattr(stock, "checks_warpwave", False):
+        return
+
+    @functools.wraps(stock)
+    def read(cls: type, json_file: str | os.PathLike[str]) -> Any:
+        try:
+            content = stock(cls, json_file)
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            content = json.loads(Path(json_file).read_bytes())
+            content = getattr(cls, "_decode_special_floats", lambda same: same)(content)
+        return typed(content) if _has_strings_for_numbers(content) else content
+
+    read.checks_warpwave = True  # type: ignore[attr-defined]
+    config_class._dict_from_json_file = classmethod(read)
+
+
+def _has_strings_for_numbers(content: Any) -> bool:
+    if not isinstance(content, dict):
+        return False
+    return any(typed(content[key]) != content[key] for key in _NEVER_TEXT if key in content) or any(
+        map(_has_strings_for_numbers, content.values())
+    )
