@@ -1,10 +1,13 @@
 """`x @ W.T` for a few rows with no matrix instruction, and for tens of rows with them."""
 
+import dataclasses
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warpwave.quant.plan import Plan
+from warpwave.quant.problem import BLOCK, LANES
 from warpwave.quant.shared import codes, work
 from warpwave.quant.shared.operands import Sizes, Spec, options
 from warpwave.runtime.launch import Launch
@@ -106,5 +109,9 @@ def _follow(SPEC: tl.constexpr) -> None:
 
 def product(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
     kernel = quant_vector if plan.tiles.kernel == "vector" else quant_matrix
+    # Such groups take a pair for each code, and every stage holds a block of them in shared memory.
+    gathers = not spec.group_size or (spec.group_size % LANES and spec.group_size != 16)
+    if gathers and spec.stages * spec.outputs * BLOCK * 4 >= plan.target.shared_bytes:
+        spec = dataclasses.replace(spec, stages=1)
     chosen = options(spec.early, num_warps=plan.tiles.warps, num_stages=spec.stages)
     return Launch(kernel, sizes.tiles, (sizes,), spec, chosen)
