@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from warpwave.attn.tuning import amd_family
-from warpwave.bench.compiled.calls import GROUP, Call
+from warpwave.bench.compiled.calls import GROUP, Call, Layer
 from warpwave.bench.compiled.passes import Pass
+from warpwave.bench.compiled.products import Kernel
+from warpwave.runtime.offline import Report
 from warpwave.runtime.target import Target
 
 SEARCHED_TRITON = (3, 6)
@@ -35,22 +37,42 @@ CLIFF = 1.1
 
 def broken(target: Target, call: Call, passes: Sequence[Pass]) -> Iterator[str]:
     """A sentence for each budget that the kernels of `call` break."""
-    wanted = _matrix_instructions(target) if call.dtype != "float32" else None
-    spills = spill_budget(target, call)
+    spills, sums_gradients = spill_budget(target, call), bool({"bias", "score-mod"} & set(call.options))
     for each in passes:
         for x in each.reports:
-            if x.shared_bytes > target.shared_bytes:
-                yield f"{x.name} needs {x.shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
-            if each.tiles and wanted and not any(re.match(wanted, code) for code in x.loop):
-                yield f"{x.name} has no matrix instruction in its loop"
-            if x.narrow_atomics:
-                yield f"{x.name} has 16-bit atomics"
-            if x.atomics and x.name.startswith("portable") and not {"bias", "score-mod"} & set(call.options):
-                yield f"{x.name} has atomics: {', '.join(sorted(x.atomics))}"
+            multiplies = each.tiles is not None and call.dtype != "float32"
+            yield from _unfit(target, x, multiplies, atomics=sums_gradients or not x.name.startswith("portable"))
         if spills is not None and each.spilled_bytes > spills:
             yield f"{each.name} spills {each.spilled_bytes} bytes a thread, and may spill {spills}"
         if spills is not None and each.repeats > 1:
             yield f"the waves of {each.name} do its matrix work {each.repeats:.2f} times over"
+
+
+def broken_by_layer(target: Target, layer: Layer, kernels: Sequence[Kernel]) -> Iterator[str]:
+    """A sentence for each budget that the kernels of `layer` break."""
+    for each in kernels:
+        x = each.report
+        faults = [*_unfit(target, x, each.tiles is not None and each.tiles.kernel == "matrix", atomics=False)]
+        if x.spilled_bytes and layer_spill_budget(target, layer) == 0:
+            faults.append(f"{x.name} spills {x.spilled_bytes} bytes a thread, and may spill 0")
+        yield from (f"{text} (rows: {each.rows})" for text in faults)
+
+
+def layer_spill_budget(target: Target, layer: Layer) -> int | None:
+    return 0 if layer.bits == 4 and target.triton == SEARCHED_TRITON else None
+
+
+def _unfit(target: Target, x: Report, multiplies: bool, atomics: bool) -> Iterator[str]:
+    """`atomics` says whether the kernel may have those of 32 bits."""
+    wanted = _matrix_instructions(target) if multiplies else None
+    if x.shared_bytes > target.shared_bytes:
+        yield f"{x.name} needs {x.shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
+    if wanted and not any(re.match(wanted, code) for code in x.loop):
+        yield f"{x.name} has no matrix instruction in its loop"
+    if x.narrow_atomics:
+        yield f"{x.name} has 16-bit atomics"
+    if x.atomics and not atomics:
+        yield f"{x.name} has atomics: {', '.join(sorted(x.atomics))}"
 
 
 def cliffs(target: Target, by_call: Mapping[Call, Sequence[Pass]]) -> Iterator[str]:

@@ -21,9 +21,11 @@ OPTIONS = (
     "append",
     "float8",
 )
+LAYER_OPTIONS = ("act-order", "uneven", "bias")
 _OF_A_CACHE, _OF_TRAINING = {"paged", "append", "float8"}, {"packed", "dropout", "bias"}
 _BATCH, _LENGTH, _HEADS, _KV_HEADS = 2, 300, 4, 2  # None of these changes a kernel.
 GROUP, _PAGE = 4, 16  # of a call on a cache
+_OUTPUTS = 64  # of a layer. Only whether 8 divides it changes a kernel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,3 +102,44 @@ class Call:
         if {"spans", "mask-mod"} <= set(chosen):
             raise ValueError("spans and mask-mod are both masks, and a call has one")
         return {"backend": self.backend, **{k: v for name in chosen for k, v in every[name].items()}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """A `QuantLinear`, and the dtype of its inputs."""
+
+    dtype: str = "bfloat16"
+    bits: int = 4
+    group_size: int = 128
+    inputs: int = 4096
+    options: tuple[str, ...] = ()
+    large: bool = False
+    backend: str | None = None
+
+    def __str__(self) -> str:
+        groups = "one group" if self.group_size == -1 else f"groups of {self.group_size}"
+        large = ["large"] if self.large else []
+        return ", ".join([f"{self.bits} bits", groups, f"{self.inputs} inputs", self.dtype, *self.options, *large])
+
+    def build(self) -> Any:
+        """On the CPU, with weights of 0."""
+        import torch
+
+        import warpwave as ww
+
+        g_idx = torch.arange(self.inputs) // (self.inputs if self.group_size == -1 else self.group_size)
+        groups = int(g_idx[-1]) + 1
+        if groups == 1 and (wrong := {"act-order", "uneven"}.intersection(self.options)):
+            raise ValueError(f"a layer with one group cannot be {' or '.join(sorted(wrong))}")
+        if "uneven" in self.options:
+            g_idx[:2] = 1
+        return ww.QuantLinear.from_gptq(
+            torch.zeros(-(-self.inputs * self.bits // 32), _OUTPUTS, dtype=torch.int32),
+            torch.zeros(groups, _OUTPUTS * self.bits // 32, dtype=torch.int32),
+            torch.zeros(groups, _OUTPUTS, dtype=torch.float16),
+            g_idx.flip(0) if "act-order" in self.options else g_idx,
+            torch.zeros(_OUTPUTS, dtype=getattr(torch, self.dtype)) if "bias" in self.options else None,
+            bits=self.bits,
+            group_size=self.group_size,
+            backend=self.backend,
+        )

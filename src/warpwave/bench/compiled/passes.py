@@ -1,7 +1,8 @@
 """Compiling a call, and counting what each of its passes costs."""
 
+import contextlib
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import torch
 from triton import knobs
@@ -69,11 +70,18 @@ def served(arch: str) -> Target:
     return target
 
 
+@contextlib.contextmanager
+def compiling(arch: str, large: bool, only: Collection[str] | None = None) -> Iterator[offline.Compiler]:
+    """With `large`, as if every tensor had 2 GiB or more."""
+    with offline.compiling_for(arch, only) as compiler, knobs.amd.scope():
+        if large:
+            knobs.amd.use_buffer_ops = False
+        yield compiler
+
+
 def compile_call(arch: str, call: Call, only: Collection[str] | None = None) -> list[Pass]:
     """Every kernel that `call` launches on `arch`, or `only` those named, in the order of launch."""
-    with offline.compiling_for(arch, only) as compiler, knobs.amd.scope():
-        if call.large:
-            knobs.amd.use_buffer_ops = False
+    with compiling(arch, call.large, only) as compiler:
         tiles = _on_a_cache(call) if call.queries else _forward_and_backward(call)
     by_name: dict[str, list[Report]] = {}
     for report in compiler.reports():

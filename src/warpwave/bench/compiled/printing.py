@@ -1,10 +1,11 @@
-"""The table that `warpwave compile` prints."""
+"""The tables that `warpwave compile` prints."""
 
 from collections.abc import Iterator, Sequence
 
 from warpwave.bench.compiled import budgets
-from warpwave.bench.compiled.calls import Call
+from warpwave.bench.compiled.calls import Call, Layer
 from warpwave.bench.compiled.passes import Pass
+from warpwave.bench.compiled.products import Kernel
 from warpwave.runtime import versions
 from warpwave.runtime.offline import Report
 from warpwave.runtime.target import Target
@@ -18,18 +19,7 @@ def launches(passes: Sequence[Pass]) -> Iterator[tuple[str, Report]]:
 
 
 def render(target: Target, call: Call, passes: Sequence[Pass]) -> str:
-    assert target.triton is not None
-    shared, spills = "LDS" if target.vendor == "amd" else "shared", budgets.spill_budget(target, call)
-    limits = f"{shared} {target.shared_bytes // 1024} KiB" + ("" if spills is None else f", spills {spills} B")
-    rows = [("kernel", "matrix instruction", "registers", "spills", shared, "loop")]
-    for name, x in launches(passes):
-        sizes = (f"{x.spilled_bytes} B", f"{x.shared_bytes / 1024:.1f} KiB")
-        rows.append((name, x.matrix or "none", str(x.registers), *sizes, str(len(x.loop) or "-")))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"{target.arch}, Triton {versions.dotted(target.triton)}: {call}. Budget: {limits}."]
-    for row in rows:
-        cells = (cell.rjust(n) if i > 1 else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths, strict=True)))
-        lines.append("  " + "  ".join(cells))
+    lines = _table(target, str(call), budgets.spill_budget(target, call), [*launches(passes)])
     for each in passes:
         if each.tiles:
             cost = f"; {each.cost:.0f} instructions a MFLOP" if each.cost else ""
@@ -38,3 +28,30 @@ def render(target: Target, call: Call, passes: Sequence[Pass]) -> str:
             stages = each.reports[0].stages if each.name.startswith("portable") else each.tiles.stages
             lines.append(f"  {each.name}: {each.tiles._replace(stages=stages)} ({each.tiles.source}){cost}")
     return "\n".join(lines)
+
+
+def render_layer(target: Target, layer: Layer, kernels: Sequence[Kernel]) -> str:
+    named = [(each.label, each.report) for each in kernels]
+    lines = _table(target, str(layer), budgets.layer_spill_budget(target, layer), named)
+    for each in kernels:
+        if tiles := each.tiles:
+            cost = f"; {each.cost(target):.1f} instructions a weight" if target.vendor == "amd" else ""
+            shape = f"{tiles.rows} x {tiles.outputs} outputs, {tiles.warps} warps, {tiles.resident} to a unit"
+            lines.append(f"  {each.label}: rows {each.rows}, in tiles of {shape}{cost}")
+    return "\n".join(lines)
+
+
+def _table(target: Target, subject: str, spills: int | None, named: Sequence[tuple[str, Report]]) -> list[str]:
+    assert target.triton is not None
+    shared = "LDS" if target.vendor == "amd" else "shared"
+    limits = f"{shared} {target.shared_bytes // 1024} KiB" + ("" if spills is None else f", spills {spills} B")
+    rows = [("kernel", "matrix instruction", "registers", "spills", shared, "loop")]
+    for name, x in named:
+        sizes = (f"{x.spilled_bytes} B", f"{x.shared_bytes / 1024:.1f} KiB")
+        rows.append((name, x.matrix or "none", str(x.registers), *sizes, str(len(x.loop) or "-")))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"{target.arch}, Triton {versions.dotted(target.triton)}: {subject}. Budget: {limits}."]
+    for row in rows:
+        cells = (cell.rjust(n) if i > 1 else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths, strict=True)))
+        lines.append("  " + "  ".join(cells))
+    return lines
