@@ -25,6 +25,13 @@ def test_the_examples_of_decoding_run(monkeypatch):
     assert run_examples((ROOT / "docs/decoding.md").read_text())["out"].any()
 
 
+def test_the_examples_of_quantised_layers_run():
+    names = run_examples((ROOT / "docs/quantized.md").read_text())
+    wanted = names["x"].float() @ names["layer"].dequantize().T
+    assert (names["out"] - wanted).norm() < 0.01 * wanted.norm()
+    assert names["x"].grad.any()
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_the_variants_run_on_the_default_backend_of_a_gpu():

@@ -188,12 +188,19 @@ def test_weights_written_just_before_a_call_are_the_ones_it_reads(kernel_backend
 
 @pytest.mark.parametrize(
     ("inputs", "outputs", "shuffled"),
-    [(4096, 6144, False), (4096, 28672, True), (14336, 4096, True), (28672, 8192, False), (896, 4864, False)],
+    [
+        (4096, 6144, False),
+        (4096, 28672, True),
+        (14336, 4096, True),
+        (28672, 8192, False),
+        (896, 4864, False),
+        (53248, 512, True),  # A row of x is too long for shared memory.
+    ],
 )
 def test_the_projections_of_real_models(kernel_backend, row_classes, inputs, outputs, shuffled):
     layer = big_layer(inputs, outputs, kernel_backend, shuffled)
     weights = layer.dequantize().double()
-    for rows in sorted({*(most for _, most in row_classes()), 1000}):
+    for rows in sorted({*(most for _, most in row_classes()), 384, 1000}):
         x = randn(rows, inputs).bfloat16()
         out, dx = both_ways(layer, x)
         assert_accurate(out, x, weights)

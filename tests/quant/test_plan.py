@@ -40,3 +40,13 @@ def test_splits_cover_the_inputs_and_their_sums_stay_small(place):
         assert 1 <= plan.splits <= MOST_SPLITS
         assert (plan.splits - 1) * sizes.share < sizes.blocks <= plan.splits * sizes.share
         assert plan.splits == 1 or 4 * plan.splits * rows <= 2 * inputs * 8
+
+
+@pytest.mark.parametrize(("inputs", "kernel"), [(32768, "vector"), (32776, "matrix")])
+def test_hopper_keeps_one_row_in_shared_memory_only_where_it_fits(inputs, kernel):
+    assert planned("sm90", "hopper", "bfloat16", 1, inputs)[0].tiles.kernel == kernel
+
+
+@pytest.mark.parametrize(("rows", "tile"), [(384, 128), (4096, 256)])
+def test_hopper_prefill_takes_the_tile_that_wastes_less(rows, tile):
+    assert planned("sm90", "hopper", "bfloat16", rows)[0].tiles.rows == tile

@@ -167,6 +167,21 @@ def test_the_reference_never_holds_as_much_as_the_weights_in_16_bits(device, ord
     assert 0 < peak_bytes(lambda: layer(x).sum().backward(), device) < 1024 * 2048 * 2
 
 
+@pytest.mark.parametrize("order", ["plain", "shuffled"])
+def test_the_reference_takes_many_rows_a_batch_at_a_time(device, order):
+    made = random_layer(1024, 1024, order=order, device=device, backend="reference")
+    x = torch.randn(1100, 1024, dtype=torch.float16, device=device)
+    assert_accurate(made.layer(x), x, made.weights)
+    assert peak_bytes(lambda: made.layer(x), device) < x.nbytes + 1024 * 1024 * 2
+
+
+def test_act_order_spreads_a_warps_reads_over_the_banks_of_shared_memory():
+    order = random_layer(4096, 16, order="shuffled").layer.order
+    banks = (order.long() // 2 % 32).view(-1, 32, 8).transpose(1, 2)  # A thread gathers eight neighbours in turn.
+    conflicts = torch.nn.functional.one_hot(banks).sum(2).amax(-1)
+    assert conflicts.float().mean() < 2.5  # In any order it is 3.5.
+
+
 def test_a_layer_holds_its_codes_and_4_bytes_a_group():
     layer = random_layer(1024, 64).layer
     assert sum(x.untyped_storage().nbytes() for x in layer.buffers()) == 1024 * 64 // 2 + 4 * 8 * 64

@@ -1,6 +1,7 @@
 """Products with many rows, and gradients: the weights are unpacked a piece at a time for the vendor's BLAS.
 
 Unpacking costs as much as a few hundred rows of the product. No piece splits a sum, so sums stay in float32.
+x and its gradient are in the weights' order.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from warpwave.runtime.launch import Queue
 
 MOST_IN_A_PIECE = 2**26
 """Weights."""
+_SMALL = 2**22
 Step = Callable[[int, Tensor, Tensor | None, Packed, Tensor], None]
 """Of a stream, x, the bias, the weights and the result."""
 
@@ -31,9 +33,8 @@ _setting = threading.Lock()
 
 
 def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
-    """x is in the weights' order."""
     packing, described = problem.packing, operands.describe(problem, plan, 0)
-    parts = _parts(packing.strips, STRIP * packing.blocks * BLOCK, together=16)
+    parts = _parts(problem, packing.strips, together=16)
     unpack = [queue.bind(passes.unpack(*described, strips, range(packing.blocks))) for strips in parts]
     new_piece = queues.allocator(like.device, (len(parts[0]) * STRIP, packing.blocks * BLOCK), like.dtype)
 
@@ -55,31 +56,29 @@ def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
 
 def backward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
     packing, described = problem.packing, operands.describe(problem, plan, problem.packing.inputs)
-    parts = _parts(packing.blocks, BLOCK * packing.strips * STRIP, together=2)
+    parts = _parts(problem, packing.blocks, together=2)
     unpack = [queue.bind(passes.unpack(*described, range(packing.strips), blocks)) for blocks in parts]
     height = packing.strips * STRIP
     new_piece = queues.allocator(like.device, (height * len(parts[0]) * BLOCK,), like.dtype)
-    reorder = queue.bind(passes.reorder(problem, plan, packing.inputs)) if problem.reordered else None
 
     def step(stream: int, grad: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
-        grad, piece = grad.view(problem.rows, -1), new_piece()
-        stored = (out if reorder is None else torch.empty_like(out)).view(problem.rows, -1)
+        grad, out, piece = grad.view(problem.rows, -1), out.view(problem.rows, -1), new_piece()
         with _summing_in_float32(grad):
             for blocks, run in zip(parts, unpack, strict=True):
                 run(stream, packed.words, packed.pairs, packed.groups, piece)
-                result = stored[:, blocks.start * BLOCK : blocks.stop * BLOCK]
+                result = out[:, blocks.start * BLOCK : blocks.stop * BLOCK]
                 weights = piece[: height * len(blocks) * BLOCK].view(height, -1)
                 torch.mm(grad, weights[: packing.outputs, : result.shape[1]], out=result)
-        if reorder is not None and packed.order is not None:
-            positions = torch.arange(packing.inputs, dtype=torch.int32, device=out.device)
-            reorder(stream, stored, torch.empty_like(positions).scatter_(0, packed.order.long(), positions), out)
 
     return step
 
 
-def _parts(count: int, weights_in_each: int, together: int) -> list[range]:
+def _parts(problem: Problem, count: int, together: int) -> list[range]:
     """Even parts of `count` strips or blocks, in multiples of `together` so that BLAS has whole tiles."""
-    parts = cdiv(count * weights_in_each, MOST_IN_A_PIECE)
+    whole = problem.packing.strips * STRIP * problem.packing.blocks * BLOCK
+    # A piece and the reordered x together take no more than the whole would, unless x alone nearly does.
+    room = max(whole - problem.reordered * problem.rows * problem.packing.inputs, whole // 4, _SMALL)
+    parts = cdiv(whole, min(room, MOST_IN_A_PIECE))
     size = cdiv(count, parts * together) * together
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 

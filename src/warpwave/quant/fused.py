@@ -27,8 +27,8 @@ def prepare(
     # Views into a flat buffer, as sharding and offloading make them, may lie anywhere.
     copies = stride is None, not _is_tidy(bias), not all(map(_is_tidy, packed[:4]))
     untidy, stride = any(copies), x.shape[-1] if stride is None else stride
-    if plan.tiles.kernel == "dense" and problem.transposed:
-        step = dense.backward(problem, plan, queue, x)
+    if problem.transposed:
+        step = (_restoring if problem.reordered else dense.backward)(problem, plan, queue, x)
     elif problem.reordered and (plan.backend, plan.tiles.kernel) != ("hopper", "vector"):
         step = _reordering(problem, plan, queue, x, stride)
     else:
@@ -88,6 +88,22 @@ def _reordering(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride
         reordered = new_x()
         reorder(stream, x, packed.order, reordered)
         product(stream, reordered, bias, packed, out)
+
+    return step
+
+
+def _restoring(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
+    """The gradient, and then a pass that puts it in x's order."""
+    inputs = problem.packing.inputs
+    gradient = dense.backward(problem, plan, queue, like)
+    reorder = queue.bind(passes.reorder(problem, plan, inputs))
+    new_dx = queues.allocator(like.device, (problem.rows, inputs), like.dtype)
+
+    def step(stream: int, grad: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
+        assert packed.order is not None
+        gradient(stream, grad, bias, packed, stored := new_dx())
+        positions = torch.arange(inputs, dtype=torch.int32, device=out.device)
+        reorder(stream, stored, torch.empty_like(positions).scatter_(0, packed.order.long(), positions), out)
 
     return step
 

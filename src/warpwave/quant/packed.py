@@ -100,8 +100,12 @@ def _arrange(g_idx: Tensor) -> tuple[Tensor | None, Tensor | None, int]:
     inputs, size = len(g_idx), int((g_idx == 0).sum())
     if size == inputs:
         return None, None, max(cdiv(inputs, BLOCK), 1) * BLOCK
-    ascending, order = g_idx.sort(stable=True)
-    if not size or not torch.equal(ascending, torch.arange(inputs, device=g_idx.device) // size):
+    # A group is sorted by the bank of shared memory that each 16-bit input will lie in. A warp that gathers x then
+    # takes one from every few, and meets two conflicts in place of three or four.
+    index = torch.arange(inputs, device=g_idx.device)
+    order = (g_idx * 32 + index // 2 % 32).argsort(stable=True)
+    ascending = g_idx[order]
+    if not size or not torch.equal(ascending, index // size):
         return None, g_idx, 0
     return None if torch.equal(ascending, g_idx) else order, None, size
 

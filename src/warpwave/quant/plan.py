@@ -5,7 +5,7 @@ import functools
 
 from warpwave.quant import tuning
 from warpwave.quant.problem import BLOCK, Problem, cdiv
-from warpwave.quant.tiles import DENSE, Tiles
+from warpwave.quant.tiles import Tiles
 from warpwave.runtime import backends
 from warpwave.runtime.target import Target
 
@@ -26,9 +26,11 @@ class Plan:
 def make_plan(problem: Problem, target: Target, requested: str | None, best_allowed: str | None) -> Plan:
     """The requested backend, or else the fastest that serves, from `best_allowed` down."""
     backend, declined = backends.choose(requested, best_allowed, target, functools.partial(_cannot_serve, problem))
-    tiles = DENSE if backend == "reference" else tuning.tiles_for(problem, target, backend)
-    whole = tiles.kernel == "dense" or (backend, tiles.kernel) == ("hopper", "vector")
-    return Plan(backend, target, tiles, 1 if whole else _splits(problem, tiles, target), declined)
+    plans = []
+    for tiles in tuning.candidates(problem, target, backend):
+        whole = tiles.kernel == "dense" or (backend, tiles.kernel) == ("hopper", "vector")
+        plans.append(Plan(backend, target, tiles, 1 if whole else _splits(problem, tiles, target), declined))
+    return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: _cost(problem, plan.tiles, target, plan.splits))
 
 
 def _splits(problem: Problem, tiles: Tiles, target: Target) -> int:
@@ -44,7 +46,9 @@ def _cost(problem: Problem, tiles: Tiles, target: Target, splits: int) -> float:
     programs = cdiv(packing.outputs, tiles.outputs) * cdiv(problem.rows, tiles.rows) * splits
     in_turn = max(cdiv(programs, target.units), 0.65 * tiles.resident)  # Too few leave a unit waiting for memory.
     blocks = cdiv(packing.blocks, splits * tiles.depth) * tiles.depth
-    product = in_turn * (blocks + 1) * (0.22 + tiles.rows / 232) * tiles.outputs / 128
+    arithmetic = in_turn * (blocks + 1) * (0.22 + tiles.rows / 232) * tiles.outputs / 128
+    memory = packing.inputs * packing.outputs * packing.bits / (172_000 * target.units)
+    product = (arithmetic**4 + memory**4) ** 0.25  # The two overlap, though not perfectly.
     return product + (splits > 1) * (2 + splits * problem.rows * packing.outputs / (4000 * target.units))
 
 

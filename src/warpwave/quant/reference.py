@@ -7,6 +7,7 @@ from warpwave.layers.autocast import without_autocast
 from warpwave.quant.packed import Packed, pieces, weights
 
 _MOST_VALUES = 2**24  # of the rows that are held in float32 at once
+_FEWEST_ROWS = 256  # Each batch of rows unpacks the weights again.
 
 
 def multiply(x: Tensor, packed: Packed, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -17,7 +18,8 @@ def multiply(x: Tensor, packed: Packed, bias: Tensor | None, transposed: bool) -
         return out
     results = out.view(-1, out.shape[-1])
     rows = x.reshape(len(results), x.shape[-1])
-    step = max(_MOST_VALUES // max(packing.inputs, 1), 1)
+    # In float32, a quarter as many rows as outputs take half the room of the weights in 16 bits.
+    step = min(max(packing.outputs // 4, _FEWEST_ROWS), max(_MOST_VALUES // max(packing.inputs, 1), 1))
     with without_autocast(x.device):
         for some, result in zip(rows.split(step), results.split(step), strict=True):
             if transposed:
@@ -38,7 +40,7 @@ def _backward(grad: Tensor, packed: Packed, out: Tensor) -> None:
     total = grad.new_zeros(out.shape, dtype=torch.float32)
     for start, end in pieces(packed.packing, grad.device):
         total.addmm_(grad[:, start:end].float(), weights(packed, start, end))
-    out.copy_(total if packed.order is None else total[:, packed.order.argsort()])
+    out[:, slice(None) if packed.order is None else packed.order] = total.to(out.dtype)
 
 
 def dequantize(packed: Packed, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,6 @@ class Tiles(NamedTuple):
     stages: int = 1
     depth: int = 1  # blocks of 128 inputs in one step of the vector kernel
     resident: int = 1  # programs that fill one unit of the GPU; with fewer, the inputs are split among more
-    lead: int = 0
 
 
 DENSE = Tiles("dense", outputs=64)

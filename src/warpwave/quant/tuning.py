@@ -7,7 +7,7 @@ from warpwave.runtime.target import Target
 
 _NVIDIA: Table = {
     16: Tiles("matrix", 16, 64, 4, 4, resident=4),
-    128: Tiles("matrix", 64, 128, 4, 3, resident=2),
+    192: Tiles("matrix", 64, 128, 4, 3, resident=2),
 }
 _FLOAT32: Table = {32: Tiles("vector", 4, 16, 4, depth=4, resident=4)}
 _INTERPRETER: Table = {
@@ -18,12 +18,13 @@ _INTERPRETER: Table = {
 
 HOPPER: Table = {
     1: Tiles("vector", 1, 16, 8, 4, 16),
-    16: Tiles("matrix", 16, 128, 8, 4, resident=2, lead=1),
-    32: Tiles("matrix", 32, 128, 8, 4, resident=2, lead=1),
-    64: Tiles("matrix", 64, 128, 8, 4, resident=2, lead=1),
+    16: Tiles("matrix", 16, 128, 8, 4, resident=2),
+    32: Tiles("matrix", 32, 128, 8, 4, resident=2),
+    64: Tiles("matrix", 64, 128, 8, 4, resident=2),
     128: Tiles("matrix", 128, 128, 8, 5),
     2**31: Tiles("matrix", 256, 128, 8, 3),
 }
+_MOST_VECTOR_INPUTS = 2**15  # Hopper's vector kernel holds x in shared memory.
 
 
 def portable_table(target: Target, dtype: str) -> Table:
@@ -34,8 +35,14 @@ def portable_table(target: Target, dtype: str) -> Table:
     return _FLOAT32 if dtype == "float32" else _NVIDIA
 
 
-def tiles_for(problem: Problem, target: Target, backend: str) -> Tiles:
-    if problem.transposed:
-        return DENSE
+def candidates(problem: Problem, target: Target, backend: str) -> list[Tiles]:
+    """The plan takes the cheapest."""
+    if problem.transposed or backend == "reference":
+        return [DENSE]
     table = HOPPER if backend == "hopper" else portable_table(target, problem.dtype)
-    return next((tiles for most, tiles in table.items() if problem.rows <= most), DENSE)
+    serving = [tiles for most, tiles in table.items() if problem.rows <= most]
+    if backend == "hopper" and problem.rows == 1 and problem.packing.inputs > _MOST_VECTOR_INPUTS:
+        return serving[1:2]
+    if backend == "hopper" and problem.rows > 256:  # Smaller tiles may fill the last turn better.
+        return [*serving, HOPPER[128]]
+    return serving[:1] or [DENSE]

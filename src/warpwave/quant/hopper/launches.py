@@ -15,7 +15,6 @@ _LOADER_REGISTERS = 32
 
 
 def product(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
-    spec = dataclasses.replace(spec, lead=plan.tiles.lead)
     return (_vector if plan.tiles.kernel == "vector" else _matrix)(plan, spec, sizes)
 
 
@@ -24,7 +23,7 @@ def _vector(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
     width = max(1 << (sizes.blocks * BLOCK - 1).bit_length(), spec.depth * BLOCK, 256 * warps)
     spec = dataclasses.replace(spec, width=width)
     chosen = options(True, num_warps=warps, maxnreg=min((1024 if width <= 2**14 else 2048) // warps, 255))
-    return Launch(hopper_quant_vector, _programs(sizes.strips, plan) if spec.lead >= 100 else min(sizes.strips, plan.target.units * plan.tiles.resident), (sizes,), spec, chosen)
+    return Launch(hopper_quant_vector, min(sizes.strips, plan.target.units), (sizes,), spec, chosen)
 
 
 def _matrix(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:

@@ -61,7 +61,7 @@ def _load(x: gl.tensor, words: gl.tensor, pairs: gl.tensor, stages: Stages, size
         _load_weights(words, pairs, tile.output, block, stages, at, SPEC)
         at = pipeline.advance(stages.ring, at)
     gdc_wait()
-    if SPEC.lead % 10:
+    if SPEC.rows <= 64:  # The next launch fits beside this one.
         gdc_launch_dependents()
     at = pipeline.start()
     for item in range(gl.program_id(0), sizes.splits * sizes.row_tiles * sizes.output_tiles, gl.num_programs(0)):
@@ -111,7 +111,7 @@ def _multiply(
 ) -> None:
     PARTS: gl.constexpr = SPEC.outputs // 128  # of 64 outputs, for each warpgroup
     # With few rows it is less work to scale a block's sums than its weights.
-    LATE: gl.constexpr = SPEC.rows <= 32 and SPEC.group_size >= 128 and SPEC.lead < 10
+    LATE: gl.constexpr = SPEC.rows <= 32 and SPEC.group_size >= 128
     at = pipeline.start()
     for item in range(gl.program_id(0), sizes.splits * sizes.row_tiles * sizes.output_tiles, gl.num_programs(0)):
         tile = work.locate(item, sizes, SPEC)
@@ -140,7 +140,8 @@ def _multiply(
             pipeline.release(stages.ring, at)
             at = pipeline.advance(stages.ring, at)
         for part in gl.static_range(PARTS):
-            _finish(out, sums, bias, totals[part], tile.split, tile.row, tile.output + (HALF * PARTS + part) * 64, sizes, SPEC)
+            output = tile.output + (HALF * PARTS + part) * 64
+            _finish(out, sums, bias, totals[part], tile.split, tile.row, output, sizes, SPEC)
 
 
 @gluon.jit
@@ -164,7 +165,8 @@ def _unpacked(stages: Stages, at: Cursor, PART: gl.constexpr, LATE: gl.constexpr
 def _pairs(stages: Stages, slot: gl.tensor, PART: gl.constexpr, LAYOUT: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
     """[64, 1]."""
     PARTS: gl.constexpr = SPEC.outputs // 64
-    parts = stages.pairs._reinterpret(gl.int32, [stages.pairs.shape[0] * PARTS, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    parts = stages.pairs._reinterpret(gl.int32, [stages.pairs.shape[0] * PARTS, 64], PLAIN)
     return parts.index(slot * PARTS + PART).load(gl.SliceLayout(1, LAYOUT))[:, None]
 
 

@@ -60,23 +60,23 @@ def hopper_quant_vector(
 
     ACROSS: gl.constexpr = gl.BlockedLayout([SPEC.depth // 8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
     slot, programs = 0, gl.num_programs(0)
-    # Every program takes every turn. One that left early would let two of the next launch's share its multiprocessor.
-    end = gl.cdiv(sizes.strips, programs) * programs
-    for strip in range(gl.program_id(0), end, programs):
+    # The next launch starts near the end, and its requests keep memory busy while this one finishes. No program may
+    # have left by then, or two of the next would share a multiprocessor. So all take every turn, and a tenth of a long
+    # run is allowed for their drift.
+    turns, steps = gl.cdiv(sizes.strips, programs), gl.cdiv(sizes.blocks, SPEC.depth)
+    handover = turns * steps - gl.maximum(turns * steps // 10, SPEC.stages)
+    for turn in range(turns):
         total = gl.zeros([SPEC.depth, 16, 8], gl.float32, SUM)
-        for step in range(gl.cdiv(sizes.blocks, SPEC.depth)):
-            if place.strip + SPEC.lead % 10 * programs >= end:  # The next launch's requests keep memory busy from here.
+        for step in range(steps):
+            if turn * steps + step >= handover:
                 gdc_launch_dependents()
             async_copy.wait_group(SPEC.stages - 1)
             held = _read(ring, slot, row.index(step), SUM, RUN)
-            if SPEC.lead // 10 % 10 == 0:
-                place = _request(ring, slot, words, pairs, place, sizes, SPEC)
             total = _accumulated(total, held, RUN, SPEC)
-            if SPEC.lead // 10 % 10 == 1:
-                place = _request(ring, slot, words, pairs, place, sizes, SPEC)
+            place = _request(ring, slot, words, pairs, place, sizes, SPEC)
             slot = gl.where(slot == SPEC.stages - 1, 0, slot + 1)
         result = gl.sum(gl.convert_layout(gl.max(total, 2), ACROSS), 0)  # The 8 columns of a total are alike.
-        output = strip * 16 + gl.arange(0, 16, gl.SliceLayout(0, ACROSS))
+        output = (turn * programs + gl.program_id(0)) * 16 + gl.arange(0, 16, gl.SliceLayout(0, ACROSS))
         work.store(out, work.biased(result, bias, output, sizes, SPEC), 0, 0, output, sizes, SPEC)
 
 

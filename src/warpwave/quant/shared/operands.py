@@ -21,7 +21,6 @@ class Spec:
     early: bool  # whether a launch may start while the one before it ends, and wait for that by itself
     width: int = 0  # of the shared memory that holds a whole row of x
     registers: int = 0  # of a thread that multiplies, where warps have roles
-    lead: int = 0
 
 
 class Sizes(NamedTuple):

@@ -1,7 +1,6 @@
 """The small kernels around a product: reordering x, adding the splits' sums, and unpacking for the vendor's BLAS."""
 
 import dataclasses
-import os
 
 import triton
 import triton.language as tl
@@ -14,6 +13,7 @@ from warpwave.quant.shared.operands import Sizes, Spec, describe, options
 from warpwave.runtime.launch import Launch
 
 _REORDERED = 1024
+_MOST_SHARED_BYTES = 2**16
 _ADDED = tl.constexpr(512)
 
 
@@ -31,7 +31,7 @@ def quant_reorder(x: tl.tensor, order: tl.tensor, out: tl.tensor, sizes: Sizes, 
     source = tl.load(order + k, mask=k < inputs, other=0)
     if SPEC.early:
         gdc_wait()
-    for row in tl.range(tl.program_id(0) // parts, sizes.rows, tl.num_programs(0) // parts, num_stages=SPEC.stages):
+    for row in range(tl.program_id(0) // parts, sizes.rows, tl.num_programs(0) // parts):
         start = x + tl.cast(row, tl.int64) * sizes.stride * SPEC.unit
         if SPEC.width:
             every = tl.arange(0, SPEC.width)
@@ -87,15 +87,16 @@ def reorder(problem: Problem, plan: Plan, stride: int) -> Launch:
     spec, sizes = describe(problem, plan, stride)
     inputs, target = problem.packing.inputs, plan.target
     width = max(1 << (inputs - 1).bit_length(), _REORDERED)
-    if target.vendor == "amd" or width * (4 if problem.dtype == "float32" else 2) > 2**16 or os.environ.get("DIRECT") == "1":
+    if target.vendor == "amd" or width * (4 if problem.dtype == "float32" else 2) > _MOST_SHARED_BYTES:
         width, part, warps = 0, _REORDERED, 4
+    elif plan.tiles.kernel == "dense" or plan.tiles.rows >= 128:
+        part, warps = width, max(width // 1024, 4)
     else:  # Few rows are each shared among programs.
-        shared = 1 if plan.tiles.kernel == "dense" else min(max(128 // plan.tiles.rows, 1), 8)
-        part, warps = width // shared, min(max(width // int(os.environ.get("PW", 1024)), 4), 32)
+        part, warps = width // min(128 // plan.tiles.rows, 4), min(max(width // 512, 4), 32)
     parts = cdiv(inputs, part)
-    grid = parts * min(problem.rows, cdiv(target.units * int(os.environ.get("RES", 32)) // warps, parts))
-    spec = dataclasses.replace(_plain(spec), outputs=part, width=width, stages=int(os.environ.get("ST", 1)))
-    return Launch(quant_reorder, grid, (sizes,), spec, options(spec.early, num_warps=warps))
+    grid = parts * min(problem.rows, cdiv(target.units * 32 // warps, parts))
+    spec = dataclasses.replace(_plain(spec), outputs=part, width=width)
+    return Launch(quant_reorder, grid, (sizes,), spec, options(spec.early, num_warps=warps, num_stages=1))
 
 
 def add(spec: Spec, sizes: Sizes) -> Launch:
