@@ -5,6 +5,7 @@ VENV ?= .venv
 RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
+ON_AMD := tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/quant/test_amd.py tests/emulator
 ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
 
 .PHONY: demo test test-slow test-amd test-newest-triton lint
@@ -20,7 +21,7 @@ test-slow: $(VENV)/ready-dev
 
 # Every budget and every emulated case on all seven targets, of which test-slow runs a sample.
 test-amd: $(VENV)/ready-dev
-	$(PYTEST) -m slow --whole-matrix tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/emulator $(ARGS)
+	$(PYTEST) -m slow --whole-matrix $(ON_AMD) $(ARGS)
 
 # The newest Triton goes beside the environment's own, which stays.
 test-newest-triton: $(VENV)/ready-dev

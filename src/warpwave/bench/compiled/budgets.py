@@ -31,6 +31,9 @@ DECODE_SPILLS = {"gfx1030": {256: 640}, "gfx1100": {256: 64}, "gfx1151": {256: 6
 LARGE = dict.fromkeys(SPILLS, 256) | dict.fromkeys(("gfx1100", "gfx1151", "gfx90a"), 768)
 """Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
 
+GATHER_SPILLS = 16
+"""Bytes for a 4-bit layer on NVIDIA whose groups make it load a scale for each code. Others may spill none."""
+
 CLIFF = 1.1
 """A pass's cost at head dim 128 is at most this many times that at 64."""
 
@@ -50,16 +53,20 @@ def broken(target: Target, call: Call, passes: Sequence[Pass]) -> Iterator[str]:
 
 def broken_by_layer(target: Target, layer: Layer, kernels: Sequence[Kernel]) -> Iterator[str]:
     """A sentence for each budget that the kernels of `layer` break."""
+    spills = layer_spill_budget(target, layer)
     for each in kernels:
         x = each.report
         faults = [*_unfit(target, x, each.tiles is not None and each.tiles.kernel == "matrix", atomics=False)]
-        if x.spilled_bytes and layer_spill_budget(target, layer) == 0:
-            faults.append(f"{x.name} spills {x.spilled_bytes} bytes a thread, and may spill 0")
+        if spills is not None and x.spilled_bytes > spills:
+            faults.append(f"{x.name} spills {x.spilled_bytes} bytes a thread, and may spill {spills}")
         yield from (f"{text} (rows: {each.rows})" for text in faults)
 
 
 def layer_spill_budget(target: Target, layer: Layer) -> int | None:
-    return 0 if layer.bits == 4 and target.triton == SEARCHED_TRITON else None
+    if layer.bits != 4 or target.triton != SEARCHED_TRITON:
+        return None
+    gathers = "uneven" in layer.options or (layer.group_size not in (-1, 16) and layer.group_size % 32)
+    return GATHER_SPILLS if gathers and target.vendor == "nvidia" else 0
 
 
 def _unfit(target: Target, x: Report, multiplies: bool, atomics: bool) -> Iterator[str]:

@@ -1,0 +1,51 @@
+"""The 4-bit kernels, compiled for NVIDIA GPUs. A sample, unless `--whole-matrix` is given."""
+
+import itertools
+
+import pytest
+
+from tests.quant.compiled import BUSY, FORMS, HALVES, examined, layer, products
+from warpwave.bench.compiled.calls import Layer
+from warpwave.runtime import versions
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+SAMPLE = {
+    "sm80": layer("float16", group_size=32, options=BUSY),
+    "sm86": layer("bfloat16", group_size=48, options=BUSY),
+    "sm89": layer("float16", group_size=16, options=BUSY),
+    "sm90": layer("bfloat16", options=("uneven",)),
+    "sm120": layer("bfloat16"),
+}
+
+
+def on_hopper(dtype, group_size, inputs, options=()):
+    return Layer(dtype, 4, group_size, inputs, options, backend="hopper")
+
+
+def pytest_generate_tests(metafunc):
+    whole = metafunc.config.getoption("whole_matrix")
+    if "arch" in metafunc.fixturenames:
+        every = {f"{arch} {name}": (arch, layers) for arch in SAMPLE for name, layers in FORMS.items()}
+        cases = every if whole else {arch: (arch, [one]) for arch, one in SAMPLE.items()}
+        metafunc.parametrize(("arch", "layers"), cases.values(), ids=list(cases))
+    elif whole:  # The vector kernel holds a row of x, so it is compiled for each power of two.
+        forms = list(itertools.product(HALVES, (32, 64, 128), ((), BUSY)))
+        cases = [[on_hopper(dtype, size, 2**n, options) for n in range(10, 17)] for dtype, size, options in forms]
+        metafunc.parametrize("layers", cases, ids=[str(layers[-1]) for layers in cases])
+    else:
+        metafunc.parametrize("layers", [[on_hopper("bfloat16", 32, n, BUSY) for n in (1024, 65536)]], ids=["sample"])
+
+
+def test_portable_keeps_every_budget(arch, layers):
+    for asked, found in zip(layers, examined(arch, layers), strict=True):
+        wanted = "quant_vector" if asked.dtype == "float32" else "quant_matrix"
+        assert products(found)[-1]["name"] == wanted
+
+
+def test_hopper_keeps_every_budget(layers):
+    if versions.installed() > versions.NEWEST_WITH_HOPPER:
+        pytest.skip("the hopper backend needs an older Triton")
+    found = examined("sm90", layers)
+    assert {x["name"] for x in products(found[0])} == {"hopper_quant_vector", "hopper_quant_matrix"}
