@@ -14,7 +14,7 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, poison, random_qkv
-from tests.emulator import decoding
+from tests.emulator import decoding, quantised
 from tests.emulator.emulation import emulating
 from tests.layers.rotary_oracle import tables
 from warpwave.runtime import queues
@@ -32,6 +32,18 @@ DECODES = (  # features, and the head dim
     ("e4m3fnuz sinks splits", 80),
     ("e5m2 pages", 512),
     ("chunk pages append e5m2fnuz", 64),
+)
+LAYERS = (  # features, and the size of a group
+    ("shuffled bias", 128),
+    ("shuffled", 16),
+    ("shuffled bias", 32),
+    ("shuffled bias", 48),
+    ("shuffled odd", 64),
+    ("bias", -1),
+    ("uneven", 128),
+    ("2bits", 16),
+    ("3bits shuffled bias", 128),
+    ("8bits odd", 32),
 )
 SEED = 0
 
@@ -172,7 +184,20 @@ def decoding_cases(draw):
     return [*sample, draw.choice([case for case in rest if "chunk" in case.features])], rest
 
 
-SUITES = (attention_cases, shared_memory_cases, decoding_cases)
+def quantised_cases(draw):
+    """In the sample each target has a 4-bit layer with act-order, which takes every kernel."""
+
+    def case(t, n, dtype):
+        features, size = LAYERS[n]
+        return Case(quantised.product, TARGETS[t], tuple(features.split()), dtype, size, ADDRESSING[(t // 2 + n) % 2])
+
+    targets, layers = range(len(TARGETS)), range(len(LAYERS))
+    sample = [case(t, t % 4, HALVES[(t + 1) % 2]) for t in targets]
+    rest = [case(t, n, dtype) for n in layers for t in targets for dtype in HALVES]
+    return sample, rest + [case(t, 0, "float32") for t in targets]
+
+
+SUITES = (attention_cases, shared_memory_cases, decoding_cases, quantised_cases)
 """Each takes a `random.Random` and gives two lists: its part of the sample, and the rest of its cases."""
 
 

@@ -11,7 +11,7 @@ from tests.emulator import worker
 from warpwave.runtime import versions
 
 if importlib.util.find_spec("triton") is None:
-    collect_ignore = ["test_attention.py", "test_kernels.py", "test_matrix.py"]
+    collect_ignore = ["test_attention.py", "test_kernels.py", "test_matrix.py", "test_quantised.py"]
 
 _POOL = pytest.StashKey()
 
