@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -10,9 +11,10 @@ import torch
 import warpwave
 from tests.bench.fakes import replace_attention
 from warpwave.attn import tuned
-from warpwave.bench import machine
+from warpwave.bench import machine, runners
 from warpwave.cli import doctor
 from warpwave.cli.main import main
+from warpwave.quant import execute
 from warpwave.runtime import tuning
 from warpwave.runtime.target import Target, target_of
 
@@ -24,8 +26,9 @@ def lines(text):
 
 def test_it_shows_the_versions_and_checks_each_backend(capsys, backend):
     assert main(["doctor"]) == 0
-    shown = lines(capsys.readouterr().out)
+    shown = lines(out := capsys.readouterr().out)
     assert shown[backend].startswith("ok, error")
+    assert re.search(rf"^4-bit +{backend}: ok, error", out, re.M)
     versions = [warpwave.__version__, platform.python_version(), torch.__version__]
     assert [shown["warpwave"], shown["Python"], shown["torch"]] == versions
 
@@ -34,7 +37,7 @@ def test_a_wrong_backend_fails_it(monkeypatch, capsys):
     only_reference(monkeypatch)
     replace_attention(monkeypatch, lambda out: out * 1.05)
     assert main(["doctor"]) == 1
-    assert lines(capsys.readouterr().out)["reference"].startswith("FAILED")
+    assert re.match(r"FAILED: \w+ is off by 0\.05", lines(capsys.readouterr().out)["reference"])
 
 
 def test_it_works_with_no_gpu_and_no_triton():
@@ -45,6 +48,7 @@ def test_it_works_with_no_gpu_and_no_triton():
     shown = lines(done.stdout)
     assert shown["GPU"].startswith("none")
     assert shown["reference"].endswith("(the default)")
+    assert shown["4-bit"].startswith("reference: ok")
     assert shown["portable"].startswith("cannot run: ")
     assert shown["hopper"].startswith("cannot run: ")
 
@@ -71,9 +75,41 @@ def test_a_backend_that_is_wrong_only_in_bf16_fails_it(monkeypatch, capsys):
     assert shown["bf16"].startswith("reference: FAILED")
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda out, back: out * 1.05 if len(out) == 1 else out, r"out \(1 x 128, \w+\) is off by 0\.05"),
+        (lambda out, back: out / 0 if out.dtype == torch.bfloat16 else out, r"bf16\) is not finite"),
+        (lambda out, back: out.flip(1) if back else out, r"dx \(\w+\) is off"),
+        (lambda out, back: 1 / 0, "ZeroDivisionError"),
+    ],
+    ids=["one row", "bf16", "gradient", "raises"],
+)
+def test_a_wrong_4_bit_product_fails_it(monkeypatch, capsys, change, reason):
+    only_reference(monkeypatch)
+    real = execute.multiply
+    monkeypatch.setattr(execute, "multiply", lambda *args: change(real(*args), args[-1]))
+    assert main(["doctor"]) == 1
+    shown = lines(capsys.readouterr().out)
+    assert shown["reference"].startswith("ok")
+    assert re.match(f"reference: FAILED: .*{reason}", shown["4-bit"])
+
+
+def test_its_4_bit_check_runs_the_backend_that_it_names(device, launched):
+    pytest.importorskip("triton")
+    assert doctor._check_layer("portable", torch.empty(0, device=device).device).status == "ok"
+    assert set(launched) >= {"quant_reorder", "quant_matrix", "quant_unpack"}
+    assert not any(name.startswith("hopper") for name in launched)
+
+
 def only_reference(monkeypatch):
     """Spares a test the interpreter's seconds."""
-    monkeypatch.setattr("warpwave.runtime.backends.BACKENDS", ("reference",))
+
+    def decline(case, inputs):
+        raise NotImplementedError("left out")
+
+    reference, other = runners.backend_runner("reference"), runners.Runner("other", True, decline)
+    monkeypatch.setattr(runners, "backend_runner", lambda name: reference if name == "reference" else other)
 
 
 def test_it_names_no_user_and_no_home(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Show the GPU and the versions, name known problems, and check each backend on a small problem."""
+"""Show the GPU and the versions, name known problems, and check attention and a 4-bit layer on each backend."""
 
 import argparse
 import contextlib
@@ -120,7 +120,7 @@ def _check(device: "torch.device") -> int:
         inputs = case.inputs(device)
         return admit(backend_runner(backend), case, inputs, lambda: expected(case, inputs, torch.float64))[1]
 
-    print(f"\nForward and backward in fp16 on {device}, against float64:", flush=True)
+    print(f"\nAttention, forward and backward in fp16 on {device}, against float64:", flush=True)
     statuses, runnable = set(), []
     for backend in BACKENDS:
         result = check(backend, torch.float16, 200, 200)
@@ -132,7 +132,36 @@ def _check(device: "torch.device") -> int:
         result = check(backend, torch.bfloat16, 136)
         statuses.add(result.status)
         _show("bf16", f"{backend}: {_spoken(result)}")
+    print("\nA 4-bit layer with act-order, forward and backward in both, against float32:", flush=True)
+    for backend in runnable:
+        result = _check_layer(backend, device)
+        statuses.add(result.status)
+        _show("4-bit", f"{backend}: {_spoken(result)}")
     return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1
+
+
+def _check_layer(backend: str, device: "torch.device") -> "Result":
+    import torch
+
+    from warpwave.bench.check import refusal, verdict
+    from warpwave.bench.matmul import runners
+    from warpwave.bench.matmul.cases import Matrix, Shape, run_error
+
+    runner, errors = runners.ours(())[runners.ACT_ORDER], {}
+    try:
+        matrix = Matrix(Shape("", "", outputs=128, inputs=512), device)
+        layer = runner.load(matrix)
+        layer.backend = backend
+        for dtype, name in ((torch.float16, "fp16"), (torch.bfloat16, "bf16")):
+            for rows in (1, 9, 200):  # A kernel of each kind.
+                x, grad = (matrix.normal(rows, width).to(dtype) for width in (layer.in_features, layer.out_features))
+                out = layer(given := runner.ordered(matrix, x).requires_grad_())
+                errors[f"out ({rows} x {out.shape[1]}, {name})"] = run_error(out.detach(), matrix.product(x))
+            (dx,) = torch.autograd.grad(out, given, grad)
+            errors[f"dx ({name})"] = run_error(dx, runner.ordered(matrix, matrix.gradient(grad)))
+    except Exception as error:
+        return refusal(runner, error)
+    return verdict(True, *max(errors.items(), key=lambda item: item[1]))
 
 
 def _spoken(result: "Result") -> str:
