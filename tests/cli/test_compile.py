@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.offline import run_python
+from warpwave.cli.main import main
 
 pytest.importorskip("triton")
 
@@ -69,3 +70,52 @@ def test_it_reads_nvidia_kernels_too(arch, product):
     done = compile_with("--target", arch, "--dim", "128")
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(rf"_forward +{product}\S+ +\d+ +0 B +[\d.]+ KiB +\d{{3,}}", done.stdout)
+
+
+def test_matmul_prints_the_kernels_of_the_rows_asked_for_and_writes_the_assembly(tmp_path):
+    layer = ("--matmul", "--dtype", "float16", "--rows", "9", "--with", "act-order")
+    done = run_python("-m", "warpwave", "compile", "--target", "gfx1101", *layer, "--asm", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "4 bits, groups of 128, 4096 inputs, float16, act-order. Budget: LDS 64 KiB" in done.stdout
+    assert "quant_matrix: rows 9, in tiles of 16 x 64 outputs" in done.stdout
+    kernels = {"reorder": "none", "matrix": "v_wmma_f32_16x16x16_f16", "add": "none"}
+    assert len(list(tmp_path.iterdir())) == len(kernels)
+    for name, product in kernels.items():
+        row = re.search(rf"quant_{name} +{product} +(\d+) +0 B", done.stdout)
+        assembly = (tmp_path / f"gfx1101-float16-4bits-128-4096-quant_{name}.s").read_text()
+        assert re.search(rf"\.vgpr_count: +{row[1]}\n", assembly)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--matmul --dim 64", "--dim is for attention, not --matmul"),
+        ("--matmul --with causal", "--with causal is for attention, not --matmul"),
+        ("--group-size 32", "--group-size needs --matmul"),
+        ("--with act-order", "--with act-order needs --matmul"),
+        ("--matmul --rows 1 0", "--rows is 0; it must be from 1 to 4096"),
+        ("--matmul --inputs 131073", "--inputs is 131073; it must be from 1 to 131072"),
+        ("--matmul --group-size 0", "--group-size is 0; it must be -1 or from 1"),
+        ("--matmul --group-size -1 --with act-order", "a layer with one group cannot be act-order"),
+    ],
+)
+def test_a_layer_that_cannot_be_compiled_is_refused_in_one_line(capsys, arguments, cause):
+    assert main(["compile", "--target", "gfx942", *arguments.split()]) == 1
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1)
+    assert cause in error
+
+
+@pytest.mark.slow
+def test_a_layer_that_spills_breaks_its_budget():
+    code = """
+import sys
+from warpwave.cli.main import main
+from warpwave.quant import amd
+from warpwave.quant.tiles import Tiles
+amd.table = lambda *_: {1: Tiles("matrix", 64, 32, 1)}
+sys.exit(main("compile --target gfx1100 --matmul --dtype float16 --rows 1".split()))
+"""
+    done = run_python("-c", code)
+    assert done.returncode == 1, done.stderr
+    assert re.search(r"over budget: .* quant_matrix spills \d+ bytes a thread, .* \(rows: 1\)", done.stdout)
