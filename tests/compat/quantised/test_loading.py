@@ -60,6 +60,38 @@ def test_json_files_load_however_they_were_saved(tmp_path, how, settings):
     assert (model.generation_config.eos_token_id, model.generation_config.do_sample) == ([3, 4], False)
 
 
+def each_with_one_string(content):
+    for key, value in content.items():
+        if isinstance(value, dict):
+            yield from (content | {key: changed} for changed in each_with_one_string(value))
+        elif isinstance(value, int | float):
+            yield content | {key: json.dumps(value)}
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "llava", "generation"])
+def test_any_one_value_may_be_a_string(tmp_path, family):
+    if family == "generation":
+        reader, file = hf.GenerationConfig, tmp_path / "generation_config.json"
+        hf.GenerationConfig(do_sample=True, top_k=5, top_p=0.5, max_length=9).save_pretrained(tmp_path)
+    else:
+        reader, file = hf.AutoConfig, tmp_path / "config.json"
+        hf.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    clean, changed = (
+        reader.from_pretrained(tmp_path).to_dict(),
+        list(each_with_one_string(json.loads(file.read_text()))),
+    )
+    assert len(changed) >= 4
+    for content in changed:
+        write_json(file, content)
+        assert reader.from_pretrained(tmp_path).to_dict() == clean
+
+
+def test_stop_strings_stay_text(tmp_path):
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": "3", "stop_strings": ["1.", "None"]})
+    config = hf.GenerationConfig.from_pretrained(tmp_path)
+    assert (config.eos_token_id, config.stop_strings) == (3, ["1.", "None"])
+
+
 @pytest.mark.parametrize("dtype", ["auto", torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("auto", [hf.AutoModelForCausalLM, hf.AutoModel])
 def test_every_float_takes_the_dtype_and_the_scales_lose_nothing(tmp_path, auto, dtype, device):

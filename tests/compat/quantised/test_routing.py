@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers.quantizers import auto
 
 from tests.compat.quantised.tiny import assert_same, config_of, load, save
@@ -92,11 +92,25 @@ def test_what_transformers_would_fill_with_random_weights_is_refused(tmp_path, o
         load(tmp_path)
 
 
+@pytest.mark.parametrize("method", ["squeeze", "bitsandbytes"])  # With neither of its flags, that one is ignored too.
+@pytest.mark.parametrize("file", ["model", "4bit"])
+@pytest.mark.parametrize("codes", ["qweight", "q_weight"])
+def test_an_unknown_method_is_named_with_a_tensor_in_any_layout(tmp_path, method, file, codes):
+    save(tmp_path, settings={"quant_method": method})
+    tensors = {key.replace("qweight", codes): x.clone() for key, x in load_file(tmp_path / "model.safetensors").items()}
+    (tmp_path / "model.safetensors").unlink()
+    save_file({key: x for key, x in tensors.items() if "qzeros" not in key}, tmp_path / f"{file}.safetensors")
+    with pytest.raises(ValueError, match=rf"{file}\.safetensors: model\S*\.{codes} .*config\.json: .*'{method}'"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "llama-4bit.pt"])
 @pytest.mark.parametrize("settings", [None, {}], ids=["said", "unsaid"])
-def test_quantised_weights_are_never_unpickled(tmp_path, name, settings, monkeypatch):
+def test_quantised_weights_are_never_unpickled(tmp_path, name, settings, zipped, monkeypatch):
     save(tmp_path, settings=settings)
-    torch.save({key: x.clone() for key, x in load_file(tmp_path / "model.safetensors").items()}, tmp_path / name)
+    tensors = {key: x.clone() for key, x in load_file(tmp_path / "model.safetensors").items()}
+    torch.save(tensors, tmp_path / name, _use_new_zipfile_serialization=zipped)
     (tmp_path / "model.safetensors").unlink()
     monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("unpickled"))
     with pytest.raises((NotImplementedError, OSError), match=f"{name} is a pickle"):
@@ -124,8 +138,9 @@ def test_a_pickle_of_floats_and_a_folder_with_no_weights_fare_as_before(tmp_path
     twin.config.save_pretrained(tmp_path)
     with pytest.raises(OSError, match=r"no file named model\.safetensors"):
         load(tmp_path)
-    torch.save(twin.state_dict(), tmp_path / "pytorch_model.bin")
-    assert_same(load(tmp_path), twin, 0)
+    for zipped in (True, False):
+        torch.save(twin.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+        assert_same(load(tmp_path), twin, 0)
 
 
 def test_registering_twice_wraps_once():

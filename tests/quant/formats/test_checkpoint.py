@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from tests.quant.formats import written
 from tests.quant.formats.written import FORMATS, edit, matrix, save, settings_of, shard, write_json
 from warpwave.quant.formats.checkpoint import Checkpoint
+from warpwave.quant.formats.folder import Folder
 
 pytestmark = pytest.mark.filterwarnings("error")
 UP, DOWN = "model.layers.0.up", "model.layers.0.down"
@@ -166,6 +167,18 @@ def test_a_symmetric_model_under_the_wrong_version_gets_a_warning(tmp_path, stor
     checkpoint = Checkpoint(save(tmp_path, pair(sym=True), stored, settings_of(said, sym=True)))
     with pytest.warns(UserWarning, match=f'set "checkpoint_format" to "{stored}"'):
         checkpoint.linear(UP)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+def test_with_no_config_an_asymmetric_version_2_gets_a_warning(tmp_path, bits):
+    made = matrix(256, 64, bits, order="shuffled")
+    zeros = made.zeros.clamp(2 ** (bits - 2), 2**bits - 2)
+    layers = {UP: made._replace(zeros=zeros, codes=zeros[made.g_idx] + torch.randint(-1, 2, made.codes.shape))}
+    assert_reads(save(tmp_path, layers, "gptq", {}), layers)
+    with pytest.warns(UserWarning, match=f'{UP}.qzeros is read as gptq.*"checkpoint_format": "gptq_v2"'):
+        Checkpoint(save(tmp_path, layers, "gptq_v2", {})).linear(UP)
+    write_json(tmp_path / "quantize_config.json", {"checkpoint_format": "gptq_v2"})
+    assert_reads(tmp_path, layers)
 
 
 def with_clutter(folder):
@@ -363,6 +376,13 @@ def compressed(group=(), weights=(), **top):
 )
 def test_other_layouts_are_refused_by_name(tmp_path, settings, message):
     refused(save(tmp_path, pair(), settings=settings), NotImplementedError, "config.json", message)
+
+
+def test_an_unknown_method_names_a_tensor_but_downloads_none(tmp_path):
+    local = Folder.local(save(tmp_path, pair(), settings={"quant_method": "squeeze"}))
+    refused(local, ValueError, "model.safetensors: model.layers.0.", ".qweight", "config.json", "squeeze")
+    remote = Folder("someone/tiny", local.names, {"config.json": tmp_path / "config.json"}.__getitem__)
+    refused(remote, ValueError, "config.json", "squeeze")
 
 
 def test_other_layouts_are_refused_by_their_tensors_too(tmp_path):

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from warpwave.quant.packed import Unpacked, pack
 from warpwave.quant.problem import BLOCK, STRIP, cdiv
 
 Device = torch.device | str | int
+_SAMPLED = 64  # outputs
 
 
 class Layer(NamedTuple):
@@ -49,7 +50,7 @@ class Checkpoint:
             source, weights = (
                 (Folder.local(path.parent), path.name) if path.is_file() else (Folder.local(path), weights)
             )
-        self.folder, self.settings = source, settings.read(source)
+        self.folder, self.settings = source, _read_settings(source, weights)
         self.entries = shards.find(source, weights, self.settings.base_name)
         modules = defaultdict(list)
         for name in self.entries:
@@ -174,6 +175,11 @@ class Checkpoint:
                 f"is read as {format}, which puts every zero point at {mislabelled} rather than {middle}; "
                 f'if the model talks nonsense, set "checkpoint_format" to "{other}" in its config'
             )
+        if not self.settings.schemes and _is_one_step_low(source):
+            return (
+                "is read as gptq, since no config gives the version, which leaves the weights a step too low; if the "
+                'model talks nonsense, put {"checkpoint_format": "gptq_v2"} in quantize_config.json'
+            )
         if format == "gptq_v2" or any(writer.lower().startswith("gptqmodel") for writer in self.settings.writers):
             return None
         if (bitstream.read(qzeros, source.bits, len(source.zeros)) == 2**source.bits - 1).any():
@@ -206,3 +212,24 @@ class Checkpoint:
         except (ValueError, NotImplementedError) as error:
             part, _, rest = str(error).partition(" ")
             raise type(error)(f"{self.where(f'{layer}.{part}')} {rest}") from None
+
+
+def _is_one_step_low(source: Unpacked) -> bool:
+    """An output's trained weights average about 0. Version 2 read as version 1 moves nearly all of them to -1 step."""
+    if len(source.zeros) < _SAMPLED:
+        return False
+    steps = source.codes(0, _SAMPLED).float() - source.zeros[:_SAMPLED, source.g_idx.to(source.zeros.device).long()]
+    return bool(((steps.mean(1) + 1).abs() < 0.5).float().mean() > 0.8)
+
+
+def _read_settings(folder: Folder, weights: str | None) -> settings.Settings:
+    """The error for an unknown method also names a tensor that needs it, if that takes no download."""
+    try:
+        return settings.read(folder)
+    except settings.UnknownMethod as error:
+        entries = {}
+        with suppress(ValueError, NotImplementedError, OSError):
+            entries = shards.find(folder, weights) if os.path.isdir(folder.place) else {}
+        if (name := shards.first_packed(entries)) is None:
+            raise
+        raise settings.UnknownMethod(f"{entries[name].file}: {name} is packed by an unknown method. {error}") from None

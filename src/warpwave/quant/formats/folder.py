@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 _WORDS = {"true": True, "false": False, "null": None}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
-_TEXTS = re.compile(r"(.*_)?(version|name|path|hash)|id2label|label2id|weight_map")
+_TEXTS = re.compile(r"(.*_)?(version|name|path|hash)|id2label|label2id|weight_map|stop_strings")
 
 
 class Folder(NamedTuple):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ _DTYPES = {
     "U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8,
     "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
 }  # fmt: skip
+_PACKED = {_DTYPES[name] for name in ("I32", "I16", "I8", "U32", "U16", "U8", "F8_E4M3", "F8_E5M2")}
 
 
 class Entry(NamedTuple):
@@ -61,6 +62,12 @@ def is_quantised(names: Iterable[str]) -> bool:
     return any(name.endswith(CODES) for name in names)
 
 
+def first_packed(entries: Mapping[str, Entry]) -> str | None:
+    """A tensor that holds quantised weights, in whoever's layout. Masks and position ids have other ranks or types."""
+    matrices = (name for name, x in entries.items() if len(x.shape) in (2, 3) and x.dtype in _PACKED)
+    return next((name for name in entries if name.endswith(CODES)), None) or next(matrices, None)
+
+
 @contextmanager
 def opened(file: Path | str) -> Iterator[Any]:
     try:
@@ -82,15 +89,15 @@ def _damage(file: Path) -> str | None:
         if size < 8 + (length := int.from_bytes(start[:8], "little")):
             return f"is truncated: its {size} bytes end before its list of tensors does; download it again"
         try:
-            header = json.loads(start[8:] + stream.read(max(length - 1, 0)))
-            ends = sorted((8 + length + x["data_offsets"][1], n) for n, x in header.items() if n != "__metadata__")
+            listing = json.loads(start[8:] + stream.read(max(length - 1, 0)))
+            ends = sorted((8 + length + x["data_offsets"][1], n) for n, x in listing.items() if n != "__metadata__")
         except (ValueError, KeyError, TypeError, IndexError):
             return None
     cut = next((name for end, name in ends if end > size), None)
     return cut and f"is truncated: it has {size} of {ends[-1][0]} bytes, and ends within {cut}; download it again"
 
 
-def _header(file: Path) -> dict[str, Entry]:
+def header(file: Path) -> dict[str, Entry]:
     entries = {}
     with opened(file) as tensors:
         for name in tensors.offset_keys():
@@ -106,7 +113,7 @@ def _header(file: Path) -> dict[str, Entry]:
 def _listed(folder: Folder, name: str) -> dict[str, Entry]:
     """The tensors of one file, or of the files that one index names."""
     if not name.endswith(".json"):
-        return _header(folder.fetch(name))
+        return header(folder.fetch(name))
     homes = folder.read_json(name).get("weight_map")
     if not homes or not isinstance(homes, dict) or not all(isinstance(home, str) for home in homes.values()):
         raise ValueError(f"{folder.path(name)} must have a weight_map, from each tensor's name to its file's")
@@ -116,7 +123,7 @@ def _listed(folder: Folder, name: str) -> dict[str, Entry]:
             raise _pickled(folder.path(home))
         if home not in folder.names:
             raise ValueError(f"{folder.path(home)} is missing; by {name} it holds {tensor}")
-    entries = _joined(_header(folder.fetch(home)) for home in sorted(set(homes.values())))
+    entries = _joined(header(folder.fetch(home)) for home in sorted(set(homes.values())))
     for tensor, home in homes.items():
         if tensor not in entries:
             raise ValueError(f"{folder.path(home)} lacks {tensor}, which {name} says it holds")
@@ -126,7 +133,7 @@ def _listed(folder: Folder, name: str) -> dict[str, Entry]:
 def _unlisted(folder: Folder, plain: dict[str, Entry]) -> dict[str, Entry]:
     """With no usual name to go by: the files of quantised layers and those that complete them, or else `plain`."""
     seen = {entry.file.name for entry in plain.values()}
-    headers = {name: _header(folder.fetch(name)) for name in sorted(folder.names - seen) if name.endswith(_SINGLE)}
+    headers = {name: header(folder.fetch(name)) for name in sorted(folder.names - seen) if name.endswith(_SINGLE)}
     # Adapters, test data and the like may lie beside the model.
     headers = {name: x for name, x in headers.items() if all("." in key and "lora_" not in key for key in x)}
     taken = [name for name in headers if is_quantised(headers[name])]
@@ -147,13 +154,13 @@ def _unlisted(folder: Folder, plain: dict[str, Entry]) -> dict[str, Entry]:
 
 def _joined(headers: Iterable[dict[str, Entry]]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for header in headers:
-        if twice := min(entries.keys() & header.keys(), default=None):
+    for more in headers:
+        if twice := min(entries.keys() & more.keys(), default=None):
             raise ValueError(
-                f"{entries[twice].file} and {header[twice].file.name} both hold {twice}; if they are two models, "
+                f"{entries[twice].file} and {more[twice].file.name} both hold {twice}; if they are two models, "
                 "move one away, or name the other as model_file_base_name in quantize_config.json"
             )
-        entries |= header
+        entries |= more
     return entries
 
 

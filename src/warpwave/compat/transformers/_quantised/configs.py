@@ -1,19 +1,23 @@
 """Let Transformers read config files that have a byte-order mark, or numbers and booleans saved as strings."""
 
+import dataclasses
 import functools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
 from warpwave.quant.formats.folder import typed
 
 # A string that spells a number may be meant as one. Under these keys it never is, so they show a file to be retyped.
+# The model's own config class adds more.
 _NEVER_TEXT = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "rms_norm_eps"),
-    *("tie_word_embeddings", "use_cache", "bos_token_id", "eos_token_id", "do_sample", "temperature"),
+    *("tie_word_embeddings", "use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *("rope_theta", "rope_scaling", "rope_parameters"),
 )
 
 
@@ -35,7 +39,7 @@ def _wrap(config_class: Any) -> None:
         except (json.JSONDecodeError, UnicodeDecodeError):
             content = json.loads(Path(json_file).read_bytes())
             content = getattr(cls, "_decode_special_floats", lambda same: same)(content)
-        return typed(content) if _has_strings_for_numbers(content) else content
+        return typed(content) if config_class is GenerationConfig or _has_strings_for_numbers(content) else content
 
     read.checks_warpwave = True  # type: ignore[attr-defined]
     config_class._dict_from_json_file = classmethod(read)
@@ -44,6 +48,16 @@ def _wrap(config_class: Any) -> None:
 def _has_strings_for_numbers(content: Any) -> bool:
     if not isinstance(content, dict):
         return False
-    return any(typed(content[key]) != content[key] for key in _NEVER_TEXT if key in content) or any(
+    spelt = {key for key, value in typed(content).items() if value != content[key]}
+    if not spelt:
+        return False
+    return not spelt.isdisjoint(_never_text(content.get("model_type"))) or any(
         map(_has_strings_for_numbers, content.values())
     )
+
+
+def _never_text(model_type: Any) -> set[str]:
+    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    fields = dataclasses.fields(CONFIG_MAPPING[model_type] if known else PreTrainedConfig)
+    kinds = {field.name: set(re.findall(r"\w+", str(field.type))) for field in fields}
+    return {*_NEVER_TEXT, *(name for name, x in kinds.items() if x & {"int", "float", "bool"} and "str" not in x)}

@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel, modeling_utils
@@ -91,9 +92,10 @@ def _choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
             state.config, state.method = config, _method(_section(config))
             if state.method in settings.METHODS:
                 return None, config, device_map  # The next step ends this load.
-            if state.method in AUTO_QUANTIZER_MAPPING or state.method == "bitsandbytes":
-                _load.set(None)
-        return stock(config, quantization_config, device_map, *args, **kwargs)
+        chosen = stock(config, quantization_config, device_map, *args, **kwargs)
+        if state is not None and state.method is not None and chosen[0] is not None and chosen[0].pre_quantized:
+            _load.set(None)  # The checkpoint is another package's.
+        return chosen
 
     return get_hf_quantizer
 
@@ -112,7 +114,7 @@ def _finding(stock: Callable[..., Any]) -> Callable[..., Any]:
             raise state
         try:
             found = stock(*args, **kwargs)
-            if not any(map(_holds_codes, found[0] or ())):
+            if not any(_holds_codes(file, anyones=state.method is not None) for file in found[0] or ()):
                 return found
         except (OSError, ValueError, KeyError) as error:
             state.failure = error
@@ -173,8 +175,9 @@ def _open(scout: _Scout) -> Checkpoint | None:
             folder, scout.request.get("transformers_explicit_filename") or _variant(folder, variant)
         )
     except (ValueError, NotImplementedError) as error:
-        if isinstance(scout.failure, OSError) and folder.names.isdisjoint(settings.OWN_FILES):
-            raise OSError(f"{scout.failure} ({error})") from None  # It may be any model: keep the error's type.
+        if isinstance(scout.failure, OSError) and scout.method is None and folder.names.isdisjoint(settings.OWN_FILES):
+            # It may be any model: keep the error's type.
+            raise OSError(f"{error}. Transformers says: {scout.failure}") from None
         raise
     if not checkpoint.layers and scout.failure is None and scout.method is None:
         raise NotImplementedError(f"{folder.place} has quantised weights only in a pickle, which warpwave never opens")
@@ -203,15 +206,21 @@ def _check_options(kwargs: Mapping[str, Any]) -> None:
         raise NotImplementedError("quantization_config asks for dequantised weights, and warpwave keeps them packed")
 
 
-def _holds_codes(file: str) -> bool:
+def _holds_codes(file: str, anyones: bool) -> bool:
+    """`anyones` counts other layouts too: under a method that it does not know, Transformers makes up the weights."""
     if str(file).endswith(".safetensors"):
+        if anyones:
+            return shards.first_packed(shards.header(Path(file))) is not None
         with shards.opened(file) as tensors:
             return shards.is_quantised(tensors.keys())
-    if not zipfile.is_zipfile(file):
-        return False
-    with zipfile.ZipFile(file) as archive:  # The names lie in a pickle as plain bytes.
-        listings = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
-        return any(ending.encode() in listing for listing in listings for ending in shards.CODES)
+    # The names lie in a pickle as plain bytes. In torch's older format, it comes before the tensors.
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            listing = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    else:
+        with open(file, "rb") as stream:
+            listing = stream.read(2**20)
+    return any(ending.encode() in listing for ending in shards.CODES)
 
 
 def _is_installed(section: Any) -> bool:
