@@ -198,7 +198,7 @@ class Checkpoint:
 
     def _load(self, names: list[str]) -> dict[str, Tensor]:
         """Views of the mapped files, whose pages are given back when the last of them goes."""
-        loaded = {}
+        loaded: dict[str, Tensor] = {}
         for file in {self.entries[name].file for name in names}:
             with shards.opened(file) as tensors:
                 loaded |= {name: tensors.get_tensor(name) for name in names if self.entries[name].file == file}

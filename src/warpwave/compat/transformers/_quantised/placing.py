@@ -35,6 +35,8 @@ class Names:
 class Reserved(nn.Module):
     """Stands in for a layer while Transformers loads the plain tensors, and takes as much room in its device map."""
 
+    room: torch.Tensor
+
     def __init__(self, source: str, nbytes: int, needs_bias: bool) -> None:
         super().__init__()
         self.source, self.needs_bias = source, needs_bias
