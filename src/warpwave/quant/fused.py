@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from warpwave.layers.operands import copied, is_tidy, row_stride
 from warpwave.quant import dense
 from warpwave.quant.dense import Step
 from warpwave.quant.packed import Packed
@@ -23,9 +24,9 @@ def prepare(
     packing, device, queue = problem.packing, x.device, queues.queue_of(x.device)
     width = packing.inputs if problem.transposed else packing.outputs
     new_out = queues.allocator(device, (*x.shape[:-1], width), x.dtype)
-    stride = _row_stride(x, problem)
+    stride = row_stride(x, x.shape[-1])
     # Views into a flat buffer, as sharding and offloading make them, may lie anywhere.
-    copies = stride is None, not _is_tidy(bias), not all(map(_is_tidy, packed[:4]))
+    copies = stride is None, not is_tidy(bias), not all(map(is_tidy, packed[:4]))
     untidy, stride = any(copies), x.shape[-1] if stride is None else stride
     if problem.transposed:
         step = (_restoring if problem.reordered else dense.backward)(problem, plan, queue, x)
@@ -40,8 +41,8 @@ def prepare(
             with torch.cuda.device(device):
                 return run(x, bias, packed)
         if untidy:
-            x = _copied(x) if copies[0] else x
-            bias = _copied(bias) if copies[1] and bias is not None else bias
+            x = copied(x) if copies[0] else x
+            bias = copied(bias) if copies[1] and bias is not None else bias
             packed = _tidied(packed) if copies[2] else packed
         out = new_out()
         step(stream, x, bias, packed, out)
@@ -50,31 +51,10 @@ def prepare(
     return run
 
 
-def _row_stride(x: Tensor, problem: Problem) -> int | None:
-    """None unless x is a matrix whose rows are contiguous, apart, and as aligned as a copy's would be."""
-    if x.data_ptr() % 16:
-        return None
-    if x.is_contiguous():
-        return x.shape[-1]
-    try:
-        stride, inner = x.view(problem.rows, -1).stride()
-    except RuntimeError:
-        return None
-    return stride if inner == 1 and x.shape[-1] <= stride < 2**31 and stride % 8 == 0 else None
-
-
-def _is_tidy(x: Tensor | None) -> bool:
-    return x is None or (x.is_contiguous() and x.data_ptr() % 16 == 0)
-
-
-def _copied(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
-
-
 def _tidied(packed: Packed) -> Packed:
     words, pairs, order, groups, packing = packed
-    order, groups = (x if x is None else _copied(x) for x in (order, groups))
-    return Packed(_copied(words), _copied(pairs), order, groups, packing)
+    order, groups = (x if x is None else copied(x) for x in (order, groups))
+    return Packed(copied(words), copied(pairs), order, groups, packing)
 
 
 def _reordering(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int) -> Step:

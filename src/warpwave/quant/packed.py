@@ -13,7 +13,7 @@ bfloat16 scale exactly, and rounds a float32 one to 16 significant bits.
 Padding has scale 0, or meets inputs that the kernels read as 0.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -76,6 +76,21 @@ def unpack(packed: Packed) -> Unpacked:
     return Unpacked(packing.bits, packing.inputs, codes, zeros[:, :count], scales[:, :count], g_idx)
 
 
+def stack(parts: Sequence[Packed]) -> Packed | None:
+    """One matrix with the outputs of all. None unless they store their inputs alike, and meet at a strip's end."""
+    first = parts[0]
+    for part in parts[1:]:
+        if part.packing._replace(outputs=0) != first.packing._replace(outputs=0):
+            return None
+        if not (_same(part.order, first.order) and _same(part.groups, first.groups)):
+            return None
+    if any(part.packing.outputs % STRIP for part in parts[:-1]):
+        return None
+    packing = first.packing._replace(outputs=sum(part.packing.outputs for part in parts))
+    words, pairs = torch.cat([part.words for part in parts]), torch.cat([part.pairs for part in parts])
+    return Packed(words, pairs, first.order, first.groups, packing)
+
+
 def pieces(packing: Packing, device: torch.device) -> Iterator[tuple[int, int]]:
     """Ranges of outputs. Unpacked, one takes less room than the whole matrix would in 16 bits, unless that is tiny."""
     most = _MOST_IN_A_PIECE.get(device.type, 2**24)
@@ -93,6 +108,10 @@ def weights(packed: Packed, start: int, end: int) -> Tensor:
         return values[:, : packing.inputs]
     groups = _stored_groups(packed)
     return values[:, : packing.inputs].sub_(zeros[:, groups]).mul_(scales[:, groups])
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)
 
 
 def _arrange(g_idx: Tensor) -> tuple[Tensor | None, Tensor | None, int]:

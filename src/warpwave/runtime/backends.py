@@ -42,7 +42,7 @@ def choose(
     The two functions give an op's own reasons against a GPU backend that the target has.
     """
     check_name(requested)
-    declined = {}
+    declined: dict[str, str] = {}
     for backend in BACKENDS[:-1]:
         reason = _absent(backend, target) or cannot_serve(backend)
         if backend == requested and reason:

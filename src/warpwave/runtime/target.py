@@ -43,6 +43,11 @@ class Target:
     def takes_ptx(self) -> bool:
         return self.vendor == "nvidia" and not self.interpreted
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether a launch may start while the one before it ends, and wait for that by itself."""
+        return self.takes_ptx and int(self.arch[2:]) >= 90
+
     def without_triton(self) -> str | None:
         """Why Triton kernels cannot run here, or None if they can."""
         if not self.vendor and not (self.interpreted and self.arch == "cpu"):

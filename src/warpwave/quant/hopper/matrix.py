@@ -3,6 +3,9 @@
 The weights are the left operand: a warpgroup unpacks and scales them in registers while the other's products run.
 """
 
+# A kernel grows its tuples, and Triton takes no annotation that would say so.
+# mypy: disable-error-code="assignment, var-annotated"
+
 from typing import NamedTuple
 
 from triton.experimental import gluon

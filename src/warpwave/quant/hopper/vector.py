@@ -4,6 +4,9 @@ Each program holds all of x in shared memory and takes whole strips, so no sum c
 blocks of one strip, shared out among the warps. The weights wait in a ring that runs on from strip to strip.
 """
 
+# A kernel grows its tuples, and Triton takes no annotation that would say so.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 from triton.experimental import gluon

@@ -1,5 +1,8 @@
 """`x @ W.T` for a few rows with no matrix instruction, and for tens of rows with them."""
 
+# A kernel grows its tuples, and Triton takes no annotation that would say so.
+# mypy: disable-error-code="assignment"
+
 import dataclasses
 
 import triton

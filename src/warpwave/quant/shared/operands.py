@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from warpwave.quant.plan import Plan
 from warpwave.quant.problem import Problem, cdiv
-from warpwave.runtime.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +40,6 @@ class Sizes(NamedTuple):
         return self.splits * self.row_tiles * self.output_tiles
 
 
-def starts_early(target: Target) -> bool:
-    return target.takes_ptx and int(target.arch[2:]) >= 90
-
-
 def options(early: bool, **others: int) -> dict[str, int]:
     return {**others, "launch_pdl": True} if early else others
 
@@ -54,7 +49,7 @@ def describe(problem: Problem, plan: Plan, stride: int) -> tuple[Spec, Sizes]:
     packing, tiles, target = problem.packing, plan.tiles, plan.target
     unit = 1 if (packing.inputs | packing.outputs | stride) % 8 else 8
     shape = (tiles.rows, tiles.outputs, tiles.stages, tiles.depth)
-    spec = Spec(packing.bits, packing.group_size, unit, *shape, target.takes_ptx, starts_early(target))
+    spec = Spec(packing.bits, packing.group_size, unit, *shape, target.takes_ptx, target.starts_early)
     return spec, Sizes(
         problem.rows,
         packing.inputs // unit,

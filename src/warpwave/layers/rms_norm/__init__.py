@@ -1,0 +1,1 @@
+"""RMSNorm, with the addition to the residual stream that comes before it."""

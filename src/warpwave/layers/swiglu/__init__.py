@@ -1,0 +1,1 @@
+"""SwiGLU, on the result of one product for gate and up."""
