@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from warpwave.attn.merge import merge
     from warpwave.attn.mods.block_mask import block_mask
     from warpwave.attn.rotary import Rotary
+    from warpwave.llm.loader import load
     from warpwave.quant.linear import QuantLinear
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "block_mask",
     "cached_attention",
     "explain",
+    "load",
     "masks",
     "merge",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "Rotary": "attn.rotary",
     "block_mask": "attn.mods.block_mask",
     "QuantLinear": "quant.linear",
+    "load": "llm.loader",
 }
 
 

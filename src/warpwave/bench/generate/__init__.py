@@ -1,0 +1,1 @@
+"""`warpwave bench generate`: a whole model, checked and then timed."""

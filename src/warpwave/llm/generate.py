@@ -1,0 +1,98 @@
+"""From prompts and settings to requests, and from their tokens to text."""
+
+import contextlib
+import dataclasses
+import operator
+import warnings
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from warpwave.llm.engine import Engine, Request
+from warpwave.llm.reply import Reply
+from warpwave.llm.sampling import Sampling
+from warpwave.llm.vocabulary import Vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The keywords of `generate`."""
+
+    sampling: Sampling
+    max_new_tokens: int
+    seed: int
+    stop: Sequence[str]
+    stop_tokens: frozenset[int]
+
+    @classmethod
+    def of(
+        cls,
+        vocabulary: Vocabulary,
+        *,
+        max_new_tokens: int = 256,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        stop_tokens: Iterable[int] | None = None,
+        **sampling: Any,
+    ) -> "Settings":
+        if unknown := sampling.keys() - {field.name for field in dataclasses.fields(Sampling)}:
+            raise TypeError(f"generation has no setting {min(unknown)!r}; Transformers' generate has more samplers")
+        chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
+        if _whole("max_new_tokens", max_new_tokens) < 0:
+            raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be 0 or more")
+        stops = [stop] if isinstance(stop, str) else list(stop or ())
+        if not all(isinstance(text, str) and text for text in stops):
+            raise ValueError(f"stop is {stop!r}; it must be strings that are not empty")
+        if seed is None:
+            seed = 0 if chosen.greedy else int(torch.randint(2**62, (), device="cpu"))
+        ids = vocabulary.stop_tokens if stop_tokens is None else [_whole("a stop token", x) for x in stop_tokens]
+        return cls(chosen, int(max_new_tokens), _whole("seed", seed), stops, frozenset(ids))
+
+
+def request_of(engine: Engine, prompt: Sequence[int], settings: Settings, number: int = 0) -> Request:
+    """The request that is `number` in its batch."""
+    tokens, vocab = [_whole("a token", token) for token in prompt], engine.network.config.vocab
+    if not tokens:
+        raise ValueError("the prompt is empty, and this model's tokenizer has no token to start a text with")
+    if not 0 <= min(tokens) <= max(tokens) < vocab:
+        stray = next(token for token in tokens if not 0 <= token < vocab)
+        raise ValueError(f"the prompt has token {stray}, and the model's vocabulary has {vocab}")
+    if len(tokens) >= engine.context:
+        raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in {room(engine)}")
+    end = min(len(tokens) + settings.max_new_tokens, engine.context)
+    return Request(tokens, end, settings.seed + number, settings.stop_tokens, ended=end == len(tokens))
+
+
+def room(engine: Engine) -> str:
+    """The context, and how to get more, to end a message with."""
+    reach = engine.network.config.rope.reach
+    more = f"context= or --context raises it, up to {reach}" if engine.context < reach else "rope scaling extends it"
+    return f"the context of {engine.context}; {more}"
+
+
+def complete(
+    engine: Engine, vocabulary: Vocabulary, requests: Sequence[Request], settings: Settings, as_text: bool = True
+) -> Generator[tuple[Request, str], None, None]:
+    """Run the requests, and yield the pieces of their text. With neither `as_text` nor stop strings there are none."""
+    prompts = {request: len(request.tokens) for request in requests}
+    decoded = requests if as_text or settings.stop else ()
+    replies = {request: Reply(vocabulary.decode, request.tokens, settings.stop) for request in decoded}
+    with contextlib.closing(engine.serve(requests, settings.sampling)) as served:
+        for request in served:
+            piece, closed = "", request.tokens[-1] in request.stop_tokens
+            if reply := replies.get(request):
+                piece = "" if closed else reply.add(request.tokens[-1])
+                request.ended |= reply.stopped
+                piece += reply.finish() if request.ended else ""
+                closed |= reply.stopped
+            if request.ended and not closed and (made := request.end - prompts[request]) < settings.max_new_tokens:
+                warnings.warn(f"the reply was cut off after {made} tokens, at the end of {room(engine)}", stacklevel=3)
+            if piece:
+                yield request, piece
+
+
+def _whole(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    return operator.index(value)

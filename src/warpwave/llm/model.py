@@ -1,0 +1,101 @@
+"""What `ww.load` returns."""
+
+import os
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warpwave.llm import generate, lora, perplexity
+from warpwave.llm.chat import Chat
+from warpwave.llm.engine import Engine
+from warpwave.llm.generate import Settings
+from warpwave.llm.vocabulary import Vocabulary
+
+
+class Model(nn.Module):
+    """A language model for inference. It stays on the devices and in the dtype that it was loaded with."""
+
+    def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.network, self.engine, self.vocabulary = engine.network, engine, vocabulary
+        self.context, self.dtype, self.device = engine.context, self.network.dtype, self.network.stages[0].device
+        self.eval()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.vocabulary.tokenizer
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        """Logits (batch, length, vocabulary) for ids (batch, length), on the last of the model's devices."""
+        ids, vocab = torch.as_tensor(input_ids), self.network.config.vocab
+        if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"input_ids is {ids.dtype} {tuple(ids.shape)}; it must be integers, (batch, length)")
+        if ids.shape[1] > self.context:
+            raise ValueError(f"input_ids has {ids.shape[1]} tokens, which is past {generate.room(self.engine)}")
+        if len(stray := ids[(ids < 0) | (ids >= vocab)]):
+            raise ValueError(f"input_ids has token {int(stray[0])}, and the model's vocabulary has {vocab}")
+        with self.engine.running():
+            return self.network.head(self.network(ids))
+
+    def generate(self, prompt: Any, **settings: Any) -> Any:
+        """The continuation of a text as text, or of token ids as a list of ids; for a list of prompts, a list of those.
+
+        Args:
+            max_new_tokens: 256 by default.
+            temperature: 0.7 by default; 0 is greedy.
+            top_k, top_p, min_p, repetition_penalty: as in Transformers, and off by default.
+            seed: prompt i of a list takes `seed + i`. By default one is drawn from torch's generator.
+            stop: a string or several. The text ends before the first.
+            stop_tokens: ids that end a reply, in place of the model's own.
+        """
+        chosen = Settings.of(self.vocabulary, **settings)
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        batched = isinstance(prompt, list | tuple) and not any(isinstance(item, int | float) for item in prompt)
+        prompts = prompt if batched else [prompt]
+        ids = [self._ids(one) for one in prompts]
+        requests = [generate.request_of(self.engine, tokens, chosen, number) for number, tokens in enumerate(ids)]
+        texts, as_text = dict.fromkeys(requests, ""), any(isinstance(one, str) for one in prompts)
+        for request, piece in generate.complete(self.engine, self.vocabulary, requests, chosen, as_text):
+            texts[request] += piece
+        results = [
+            texts[request] if isinstance(one, str) else request.tokens[len(tokens) :]
+            for one, tokens, request in zip(prompts, ids, requests, strict=True)
+        ]
+        return results if batched else results[0]
+
+    def stream(self, prompt: Any, **settings: Any) -> Generator[str, None, None]:
+        """`generate` for one prompt, in pieces of text as they come."""
+        chosen = Settings.of(self.vocabulary, **settings)
+        request = generate.request_of(self.engine, self._ids(prompt), chosen)
+        return (piece for _, piece in generate.complete(self.engine, self.vocabulary, [request], chosen))
+
+    def chat(self, system: str | None = None, *, template: str | None = None) -> Chat:
+        """A new conversation. `template` is Jinja, in place of the tokenizer's."""
+        return Chat(self.engine, self.vocabulary, system, template)
+
+    def perplexity(self, text: str | Sequence[Any], *, window: int | None = None, stride: int | None = None) -> float:
+        """Of a text, or of a list of texts or of lists of ids, each read in windows that start `stride` apart."""
+        documents = [self._ids(document) for document in ([text] if isinstance(text, str) else text)]
+        return perplexity.score(self.engine, documents, window, stride).perplexity
+
+    def load_adapter(self, folder_or_hub_id: str | os.PathLike[str] | None) -> None:
+        """Use a LoRA adapter in PEFT's format from now on, in place of any other; or with None, none."""
+        updates = {} if folder_or_hub_id is None else lora.read(folder_or_hub_id, self.network.config)
+        with self.engine.running():
+            self.engine.forget()
+            lora.apply(self.network, updates)
+
+    def _ids(self, prompt: Any) -> Sequence[int]:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, str | list | tuple):
+            raise TypeError(f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}")
+        return self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
+
+    def _apply(self, fn: Any, recurse: bool = True) -> "Model":
+        """`.to()`, `.half()` and the like: graphs and the cache could not follow a change."""
+        probe = torch.empty(0, dtype=self.dtype, device=self.device)
+        if ((changed := fn(probe)).device, changed.dtype) != (probe.device, probe.dtype):
+            raise NotImplementedError("a loaded model cannot be moved or converted; give ww.load a device and a dtype")
+        return self

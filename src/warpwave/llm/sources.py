@@ -1,0 +1,45 @@
+"""Finding a model, a tokenizer or an adapter by its folder or its id on the Hub."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from warpwave.compat.transformers._quantised.hub import folder_of
+from warpwave.quant.formats.folder import Folder
+
+
+def folder_at(name: str | os.PathLike[str], what: str, revision: str | None = None) -> Folder:
+    """`what` is sought there, and is named in errors. A file on the Hub is downloaded only when it is read."""
+    text = os.fspath(name)
+    path = Path(text).expanduser()
+    if text and path.is_dir():
+        return Folder.local(path)
+    if path.is_file():
+        raise ValueError(f"the {what} must be a folder or a Hub id, but {text} is a file")
+    if (
+        not text
+        or not isinstance(name, str)
+        or text.startswith((".", "~"))
+        or path.is_absolute()
+        or len(path.parts) > 2
+    ):
+        raise ValueError(f"{what} not found: there is no folder {text!r}")
+    with explained(f"{what} {text!r} not found as a folder or on the Hub"):
+        return folder_of(text, {"revision": revision})
+
+
+@contextmanager
+def explained(problem: str, unreadable: str | None = None) -> Iterator[None]:
+    """Turn the many exceptions, and paragraphs of advice, of the libraries that read a checkpoint into one line."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, NotImplementedError):
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if "trust_remote_code" in str(error):
+            reason = "it needs code from the checkpoint to be run, which warpwave never does"
+        raise ValueError(f"{unreadable if unreadable and isinstance(error, OSError) else problem}: {reason}") from error
