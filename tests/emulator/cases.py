@@ -16,6 +16,7 @@ import warpwave as ww
 from tests.attn.oracle import assert_right, poison, random_qkv
 from tests.emulator import decoding, quantised
 from tests.emulator.emulation import emulating
+from tests.layers import rowwise
 from tests.layers.rotary_oracle import tables
 from warpwave.runtime import queues
 
@@ -197,7 +198,13 @@ def quantised_cases(draw):
     return sample, rest + [case(t, 0, "float32") for t in targets]
 
 
-SUITES = (attention_cases, shared_memory_cases, decoding_cases, quantised_cases)
+def rowwise_cases(draw):
+    axes = list(itertools.product((*HALVES, "float32"), (1002, 4096), ADDRESSING))
+    each = [[Case(rowwise.emulated, arch, ("norm", "swiglu"), *row) for row in axes] for arch in TARGETS]
+    return [draw.choice(cases) for cases in each], list(itertools.chain(*each))
+
+
+SUITES = (attention_cases, shared_memory_cases, decoding_cases, quantised_cases, rowwise_cases)
 """Each takes a `random.Random` and gives two lists: its part of the sample, and the rest of its cases."""
 
 

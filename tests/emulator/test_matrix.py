@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from tests.emulator import cases, quantised
+from tests.layers import rowwise
 
 
 def pytest_generate_tests(metafunc):
@@ -20,7 +21,7 @@ def test_the_assembly_gives_what_float64_does(case):
 
 def test_the_sample_brings_every_feature_and_dtype_to_every_target():
     sample = cases.matrix(whole=False)
-    attending = [case for case in sample if case.check is not quantised.product]
+    attending = [case for case in sample if case.check not in (quantised.product, rowwise.emulated)]
     met = {(case.arch, x) for case in attending for x in (*case.features, case.dtype, case.dim, case.addressing)}
     assert met >= set(itertools.product(cases.TARGETS, (*cases.FEATURES, *cases.HALVES, 64, 128, *cases.ADDRESSING)))
     assert set(sample) < set(cases.matrix(whole=True))

@@ -1,15 +1,27 @@
-"""Run by test_offline.py, in a process with no interpreter: compile rotations for a target and print the reports."""
+"""Run by test_offline.py, in a process with no interpreter: compile layers for a target and print the reports."""
 
 import re
 
 import torch
 
 from tests.offline import serve_job
+from warpwave.layers.rms_norm.execute import rms_norm
 from warpwave.layers.rotary import ops
 from warpwave.layers.rotary.problem import NO_EXTENTS, Setting
+from warpwave.layers.swiglu.execute import swiglu
 
 
-def call(dim=128, pairs=64, interleaved=False, packed=False, batch=2, length=300):
+def call(width=None, **options):
+    return rotate(**options) if width is None else rowwise(width, **options)
+
+
+def rowwise(width, rows=3):
+    x = torch.empty(rows, width, dtype=torch.bfloat16)
+    rms_norm(x, x, x[0], 1e-5, "portable")
+    swiglu(x, "portable")
+
+
+def rotate(dim=128, pairs=64, interleaved=False, packed=False, batch=2, length=300):
     q, k = (torch.empty(batch, length, heads, dim, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 1))
     table, extents = torch.empty(length, pairs), NO_EXTENTS
     if packed:

@@ -1,10 +1,11 @@
-"""The rotary kernels, compiled for GPUs that this machine need not have."""
+"""The kernels of the layers, compiled for GPUs that this machine need not have."""
 
 from pathlib import Path
 
 import pytest
 
 from tests.offline import run_job
+from warpwave.attn.tuning import AMD_TARGETS
 
 pytest.importorskip("triton")
 
@@ -29,3 +30,14 @@ def test_it_compiles_to_16_byte_stores_without_spills(arch):
 def test_one_set_of_kernels_serves_every_length_and_batch_size_both_ways(packed, count):
     shapes = [{"batch": length % 17 + 1, "length": length} for length in (*range(1, 201), 256, 4096, 4097)]
     assert len(compile_for("sm90", *({"packed": packed, **shape} for shape in shapes))) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm80", "sm90", *AMD_TARGETS])
+def test_a_norm_compiles_once_for_each_width_and_an_activation_once(arch):
+    kernels = compile_for(
+        arch, *({"width": width, "rows": rows} for width in (4096, 16384) for rows in (1, 2, 16, 999))
+    )
+    assert [kernel["name"] for kernel in kernels] == ["rms_norm", "swiglu", "rms_norm"]
+    assert not any(kernel["spilled_bytes"] for kernel in kernels)
+    assert all(kernel["stores"] and all(x.endswith(("128", "x4")) for x in kernel["stores"]) for kernel in kernels)
