@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-_RUN = 256  # of a running sum
+_RUN = 256  # values that are summed or compared first
 _STRIDE = 0x9E3779B97F4A7C15  # These three are SplitMix64's.
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _COLDEST = 1e-5
@@ -65,7 +65,7 @@ class Sampler:
         if self._seen is not None:
             logits, penalty = logits.float(), self._sampling.repetition_penalty
             logits = torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-        best, tokens = logits.max(-1, keepdim=True) if self._sampling.greedy else self._draw(logits)
+        best, tokens = _highest(logits) if self._sampling.greedy else self._draw(logits)
         if self._seen is not None:
             self._seen.scatter_(1, tokens, True)
         return tokens, best
@@ -77,7 +77,7 @@ class Sampler:
         self._keys += self._vocab
         # Winners have small numbers here, which is where a float is finest.
         waits = -torch.log1p((bits.float() * -(2.0**-62)).clamp_(2.0**-24 - 1, -(2.0**-62)))
-        best, place = (scores - waits.log_()).max(-1, keepdim=True)
+        best, place = _highest(scores - waits.log_())
         return best, ids.gather(1, place)
 
 
@@ -97,6 +97,16 @@ def candidates(logits: Tensor, ids: Tensor, sampling: Sampling) -> tuple[Tensor,
     if sampling.min_p:
         scores.masked_fill_(scores < math.log(sampling.min_p), -math.inf)
     return scores, ids.expand_as(scores)
+
+
+def _highest(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest value and the first place that has it. On a GPU, `max` of a long row is slow."""
+    run = math.gcd(x.shape[1], _RUN)
+    if not 32 <= run < x.shape[1]:
+        return x.max(1, keepdim=True)
+    values, places = x.unflatten(1, (-1, run)).max(2)
+    best, which = values.max(1, keepdim=True)
+    return best, places.gather(1, which).add_(which, alpha=run)
 
 
 def _running_sum(x: Tensor) -> Tensor:
