@@ -116,6 +116,29 @@ class Meter:
         torch.cuda._sleep(cycles // tick)
 
 
+class CpuMeter(Meter):
+    """The clocks that mean something on a CPU, where a call is over when it returns."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+
+    def graph(self, work: Callable[[], T]) -> Callable[[], T]:
+        return work
+
+    def replay_seconds(self, replay: Work, calls: int) -> list[float]:
+        return [seconds / calls for seconds in self.wall_seconds(replay)]
+
+    def wall_seconds(self, work: Work) -> list[float]:
+        start = time.perf_counter()
+        work()
+        return [time.perf_counter() - start]
+
+
+def meter_of(device: torch.device) -> Meter:
+    """A GPU must be the current one."""
+    return CpuMeter() if device.type == "cpu" else Meter()
+
+
 def take_turns(turns: Mapping[str, Callable[[], list[float]]], rounds: int = 4) -> dict[str, float]:
     """The median sample of each contender, over at least `rounds` rounds.
 

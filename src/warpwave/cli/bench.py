@@ -1,16 +1,21 @@
 """Measure warpwave beside PyTorch's kernels on this GPU."""
 
 import argparse
-from collections.abc import Callable
+import json
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from warpwave.cli import loading
 
 SECTIONS = ("dense", "packed", "host", "memory", "compiles")
 MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic", "stages")
 DECODE_SECTIONS = ("peers", "copy", "pages", "uneven", "float8", "prefill")
 MATMUL = {"only": ("copy", "speed", "memory"), "models": ("8b", "70b"), "peers": ("int4pack", "gemlite", "bf16")}
 QUICK_MATMUL = {"only": ("copy", "speed"), "models": ("8b",), "peers": ("int4pack", "bf16")}
+GENERATE = {"only": ("memory", "decode", "prompt", "first-token"), "peers": ("int4pack", "transformers")}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -57,6 +62,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "leave out 70b, gemlite, the memory section and compiling ahead, unless they are asked for"
     option("--quick", None, about, action="store_true")
 
+    option = benchmark("generate", "a whole model: tokens a second, memory and the wait for the first token")
+    source = benchmarks.choices["generate"].add_mutually_exclusive_group()
+    source.add_argument("model", nargs="?", metavar="MODEL", help="a folder or a Hub id")
+    source.add_argument("--shape", choices=("8b", "65b"), help="of random 4-bit weights, in place of a model (8b)")
+    option("--only", GENERATE["only"], "the sections after the check", choices=GENERATE["only"], metavar="SECTION")
+    option("--length", None, "tokens of a prompt (2048; 128 on reference)", type=_at_least(1), metavar="N")
+    option("--tokens", None, "tokens of a reply (128; 8 on reference)", type=_at_least(4), metavar="N")
+    option("--batch", 16, "sequences in the batch", type=_at_least(1), metavar="N")
+    option("--peers", GENERATE["peers"], "the peers to measure", nargs="*", choices=GENERATE["peers"], metavar="NAME")
+    loading.add_arguments(benchmarks.choices["generate"])
+
     option = benchmark("step", "one LoRA training step of a model shaped like Llama-3-8B")
     option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
     option("--tokens", 8192, "the length of the sequence", type=_at_least(64), metavar="N")
@@ -64,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     benchmarks = {"attention": _attention, "mods": _mods, "decode": _decode, "matmul": _matmul, "step": _step}
-    return benchmarks[args.benchmark](args)
+    return (benchmarks | {"generate": _generate})[args.benchmark](args)
 
 
 def _attention(args: argparse.Namespace) -> int:
@@ -130,6 +146,35 @@ def _matmul(args: argparse.Namespace) -> int:
     return record("matmul", command, {name: getattr(bench, name) for name in args.only}, meter.device, args.output)
 
 
+def _generate(args: argparse.Namespace) -> int:
+    import torch
+
+    from warpwave.bench.generate import models
+    from warpwave.bench.generate.sections import GenerateBench
+    from warpwave.bench.generate.subject import Subject, Work
+    from warpwave.bench.record import record
+
+    keywords, shape = loading.options(args), (args.shape or "8b") if args.model is None else None
+    subject = Subject(shape or args.model, models.settings_of(shape) if shape else None, keywords)
+    work = Work.of(subject, args.length, args.tokens, args.batch)
+    if work.devices[0].type == "cuda":
+        torch.cuda.set_device(work.devices[0])
+    args.length, args.tokens = work.length, work.tokens
+    source = ["--shape", shape] if shape else [args.model]
+    words = [shlex.join([*source, *_loading_flags(keywords)])]
+    command = _command(args, "only", "length", "tokens", "batch", "peers", first=words)
+    return record(
+        "generate", command, GenerateBench(work, args.peers).sections(args.only), work.devices[0], args.output
+    )
+
+
+def _loading_flags(keywords: Mapping[str, Any]) -> Iterator[str]:
+    switches = {"fused": "--no-fusions", "graphs": "--no-graphs"}
+    for name, value in keywords.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        yield from [switches[name]] if name in switches else [f"--{name.replace('_', '-')}", text]
+
+
 def _step(args: argparse.Namespace) -> int:
     from warpwave.bench.meter import Meter
     from warpwave.bench.record import record
@@ -151,10 +196,10 @@ def _backends(args: argparse.Namespace) -> list[str]:
     return [name for name in BACKENDS if name in args.backends]
 
 
-def _command(args: argparse.Namespace, *options: str) -> str:
+def _command(args: argparse.Namespace, *options: str, first: Sequence[str] = ()) -> str:
     """The command that repeats this run, defaults spelled out. The output folder is left out: reports get shared."""
     words = (f"--{option} {_words(getattr(args, option))}".rstrip() for option in options)
-    return " ".join([f"warpwave bench {args.benchmark}", *words])
+    return " ".join([f"warpwave bench {args.benchmark}", *first, *words])
 
 
 def _words(value: object) -> str:

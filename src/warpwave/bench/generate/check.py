@@ -1,0 +1,70 @@
+"""The check that comes before any timing: every logit of every timed case, against the unfused reference."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpwave.bench.check import verdict
+from warpwave.bench.generate.serving import Case, serve
+from warpwave.bench.generate.subject import Work
+from warpwave.bench.results import Result
+from warpwave.llm.cache import Holding
+from warpwave.llm.engine import Engine
+
+TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.08}
+FLOAT8_TOLERANCES = {torch.float8_e4m3fn: 0.15, torch.float8_e5m2: 0.25}
+
+
+class Trace(NamedTuple):
+    tokens: tuple[int, ...]  # a prompt and its reply
+    logits: Tensor  # on the host: those that each token of the reply came from
+
+
+def tolerance_of(work: Work) -> float:
+    return FLOAT8_TOLERANCES.get(work.layout.cache_dtype) or TOLERANCES[work.layout.dtype]
+
+
+def logit_error(got: Tensor, want: Tensor) -> float:
+    """The largest |got - want| / |want| of any position, each less its mean. Infinite if either is not finite."""
+    got, want = (x - x.mean(-1, keepdim=True) for x in (got.to(want.device).float(), want.float()))
+    worst = ((got - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
+    return math.inf if math.isnan(worst) else worst
+
+
+def traces_of(engine: Engine, work: Work, case: Case) -> list[Trace]:
+    requests = serve(engine, work.prompts(case.sequences), work.tokens, case.sampling, with_logits=True).requests
+    return [Trace(tuple(request.tokens), torch.stack(request.logits or []).cpu()) for request in requests]
+
+
+class Judge:
+    """Holds the reference, which reads each distinct sequence once, whole."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, self._engine = work, work.engine(backend="reference", fused=False, graphs=False)
+        self._known: dict[tuple[int, ...], Tensor] = {}
+
+    def __call__(self, case: Case, traces: Sequence[Trace]) -> Result:
+        errors = [logit_error(trace.logits, self.logits(trace.tokens)) for trace in traces]
+        if case.sampling.greedy and not all(map(_is_greedy, traces)):
+            return Result(True, "wrong", reason="a greedy token is not the one with the highest logit")
+        return verdict(True, "a position's logits", max(errors), tolerance_of(self._work))
+
+    def logits(self, tokens: tuple[int, ...]) -> Tensor:
+        if tokens not in self._known:
+            engine, read = self._engine, list(tokens[:-1])
+            with engine.running():
+                if engine.cache.dtype == engine.network.dtype:
+                    hidden = engine.network(torch.tensor([read]))[0]
+                else:  # Keys and values must be rounded as the cache rounds them.
+                    engine.cache.reserve(holding := Holding(), len(read), ())
+                    hidden = engine.extend(holding, read)
+                self._known[tokens] = engine.network.head(hidden[-self._work.tokens :])
+        return self._known[tokens]
+
+
+def _is_greedy(trace: Trace) -> bool:
+    chosen = trace.logits.gather(1, torch.tensor(trace.tokens[-len(trace.logits) :])[:, None])
+    return torch.equal(chosen, trace.logits.amax(1, keepdim=True))
