@@ -11,14 +11,17 @@ import sys
 from collections.abc import Sequence
 
 import warpwave
+from warpwave.cli import console
 
-COMMANDS = ("finetune", "bench", "tune", "doctor", "compile")
+COMMANDS = ("generate", "chat", "perplexity", "finetune", "bench", "tune", "doctor", "compile")
 
+_BAD_INPUT = (ValueError, NotImplementedError, OSError, MemoryError, ModuleNotFoundError, FloatingPointError)
 # The extra of this package that brings each optional module.
 _EXTRAS = {
     "accelerate": "models",
     "huggingface_hub": "models",
     "peft": "models",
+    "psutil": "models",
     "safetensors": "models",
     "tqdm": "models",
     "transformers": "models",
@@ -39,15 +42,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args)
     except KeyboardInterrupt:
         return 130
-    except (ValueError, NotImplementedError, OSError, MemoryError, ModuleNotFoundError) as error:
-        if os.environ.get("WARPWAVE_TRACEBACK") == "1":
+    except Exception as error:
+        line = _one_line(error) if isinstance(error, _BAD_INPUT) else _out_of_memory(error, args)
+        if line is None or os.environ.get("WARPWAVE_TRACEBACK") == "1":
             raise
-        print(f"warpwave {args.command}: error: {_one_line(error)}", file=sys.stderr)
+        console.complain(args.command, "error", line)
         return 1
 
 
 def _parser(commands: Sequence[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="warpwave", description="Fused attention for AMD and NVIDIA GPUs.")
+    parser = argparse.ArgumentParser(
+        prog="warpwave", description="Fused attention and 4-bit inference for AMD and NVIDIA GPUs."
+    )
     parser.add_argument("--version", action="version", version=f"warpwave {warpwave.__version__}")
     subparsers = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name in commands:
@@ -68,4 +74,13 @@ def _one_line(error: Exception) -> str:
         )
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
-    return " ".join(str(error).split()) or type(error).__name__
+    return str(error).strip() or type(error).__name__
+
+
+def _out_of_memory(error: Exception, args: argparse.Namespace) -> str | None:
+    """None for any other error. On a CPU, torch has no class for this one."""
+    on_gpu = isinstance(error, getattr(sys.modules.get("torch"), "OutOfMemoryError", ()))
+    if not on_gpu and not (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)):
+        return None
+    advice = "; lower --chunk, --context or --cache-tokens, or add --cache-dtype float8" if "chunk" in args else ""
+    return f"{'the GPU' if on_gpu else 'the computer'} ran out of memory{advice}"

@@ -1,38 +1,31 @@
 """A conversation, whose earlier turns stay in the cache."""
 
+import bisect
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from warpwave.llm import generate
 from warpwave.llm.cache import Holding
 from warpwave.llm.engine import Engine, Request
 from warpwave.llm.generate import Settings
-from warpwave.llm.sources import explained
+from warpwave.llm.template import Template
 from warpwave.llm.vocabulary import Vocabulary
-
-_TRANSCRIPT = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ {'user': 'User: ', 'assistant': 'Assistant: '}.get(message.role, '') + message.content + '\\n' }}"
-    "{% endfor %}Assistant:"
-)
-_NEXT_TURN = "\nUser:"
 
 
 class Chat:
     """Made by `model.chat()`. `messages` is the conversation as Transformers takes it, and may be edited."""
 
     def __init__(self, engine: Engine, vocabulary: Vocabulary, system: str | None, template: str | None) -> None:
-        self._engine, self._vocabulary, self._template, self._holding = engine, vocabulary, template, Holding()
-        if not vocabulary.tokenizer.chat_template and template is None:
-            warnings.warn(
-                "the model has no chat template, so the turns are written as User: and Assistant:", stacklevel=3
-            )
-            self._template = _TRANSCRIPT
+        for name, given in (("system", system), ("template", template)):
+            if not isinstance(given, str | None):
+                raise TypeError(f"{name} must be a string, not {type(given).__name__}")
         self.messages: list[dict[str, str]] = [] if system is None else [{"role": "system", "content": system}]
         self.latest: Request | None = None
+        self._engine, self._vocabulary, self._holding = engine, vocabulary, Holding()
+        self._template = Template(vocabulary, template, self.messages)
         self._left_out: list[dict[str, str]] = []
 
     def reply(self, message: str, **settings: Any) -> str:
@@ -41,14 +34,21 @@ class Chat:
 
     def stream(self, message: str, **settings: Any) -> Generator[str, None, None]:
         """The reply in pieces. If it is broken off, what has come stays in the conversation."""
-        if not isinstance(message, str):
-            raise TypeError(f"a message must be a string, not {type(message).__name__}")
-        chosen, asked = Settings.of(self._vocabulary, **settings), {"role": "user", "content": message}
-        if self._template is _TRANSCRIPT:
-            chosen = dataclasses.replace(chosen, stop=[*chosen.stop, _NEXT_TURN])
-        request = generate.request_of(self._engine, self._prompt(asked, chosen.max_new_tokens), chosen)
+        chosen = self._settings(settings)
+        request = generate.request_of(self._engine, self._prompt(message, chosen.max_new_tokens), chosen)
         request.holding, request.keeps_pages = self._holding, True
-        return self._pieces(asked, request, chosen)
+        return self._pieces({"role": "user", "content": message}, request, chosen)
+
+    def alternatives(self, messages: Sequence[str], **settings: Any) -> list[str]:
+        """The reply that each would get as the next message, as one batch. The conversation stays as it is."""
+        chosen = self._settings(settings)
+        prompts = [self._prompt(message, chosen.max_new_tokens) for message in messages]
+        return [text.lstrip(" ") for text, _ in generate.batch(self._engine, self._vocabulary, prompts, chosen)]
+
+    def _settings(self, given: Mapping[str, Any]) -> Settings:
+        chosen = Settings.of(self._vocabulary, **given)
+        ids = self._template.stop_tokens if given.get("stop_tokens") is None else chosen.stop_tokens
+        return dataclasses.replace(chosen, stop=[*chosen.stop, *self._template.stop], stop_tokens=ids)
 
     def _pieces(self, asked: dict[str, str], request: Request, settings: Settings) -> Generator[str, None, None]:
         if self.latest is not None:  # Its stream may have been left open.
@@ -64,27 +64,29 @@ class Chat:
         if not answer["content"] and self.latest is request:
             self.messages += [asked, answer]
 
-    def _prompt(self, asked: dict[str, str], reply_tokens: int) -> list[int]:
+    def _prompt(self, message: str, reply_tokens: int) -> list[int]:
         """When the context is full the oldest turns are left out, enough of them for the prefix to serve a while."""
-        context = self._engine.context
-        system = [message for message in self.messages[:1] if message["role"] == "system"]
-        turns = [*self.messages[len(system) :], asked]
+        self._check(message)
+        context, tokens_of = self._engine.context, self._template.tokens
+        system = [first for first in self.messages[:1] if first["role"] == "system"]
+        turns = [*self.messages[len(system) :], {"role": "user", "content": message}]
         first = len(self._left_out) if turns[:-1][: len(self._left_out)] == self._left_out else 0
-        tokens = self._tokens(system + turns[first:])
-        if len(tokens) + min(reply_tokens, context // 4) <= context:
+        tokens = tokens_of(system + turns[first:])
+        starts = [i for i in range(first + 1, len(turns)) if turns[i]["role"] == "user"]
+        if len(tokens) + max(min(reply_tokens, context // 4), 1) <= context or not starts:
             return tokens
-        for first in (i for i in range(first + 1, len(turns)) if turns[i]["role"] == "user"):  # noqa: B020
-            if len(tokens := self._tokens(system + turns[first:])) <= context // 2:
-                break
-        if first and len(tokens) < context:
+        fitting = bisect.bisect_left(starts[:-1], True, key=lambda i: len(tokens_of(system + turns[i:])) <= context / 2)
+        first = starts[fitting]
+        if len(tokens := tokens_of(system + turns[first:])) < context:
             self._left_out = turns[:first]
             room = generate.room(self._engine)
             warnings.warn(f"the first {first} messages are left out, to fit {room}", stacklevel=3)
         return tokens
 
-    def _tokens(self, messages: list[dict[str, str]]) -> list[int]:
-        with explained("the chat template refuses the conversation"):
-            text = self._vocabulary.tokenizer.apply_chat_template(
-                messages, chat_template=self._template, add_generation_prompt=True, tokenize=False
-            )
-        return self._vocabulary.encode(text, opened=False)
+    def _check(self, message: str) -> None:
+        if not isinstance(message, str):
+            raise TypeError(f"a message must be a string, not {type(message).__name__}")
+        generate.check_length(self._engine, self._vocabulary, message)
+        for number, earlier in enumerate(self.messages):
+            if not isinstance(earlier, Mapping) or not isinstance(earlier.get("role"), str):
+                raise ValueError(f'messages[{number}] must be like {{"role": "user", "content": "Hello"}}')

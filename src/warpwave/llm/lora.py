@@ -19,7 +19,11 @@ from warpwave.quant.formats import shards
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 # Each changes the arithmetic, and some leave no trace among the tensors.
-_VARIANTS = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora")
+_VARIANTS = (
+    *("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
+    *("arrow_config", "kasa_config", "target_parameters"),
+)
+_PLAIN_STARTS = ("gaussian", "eva", "orthogonal")  # The rest, such as PiSSA, take a part out of the base's weights.
 _ELSEWHERE = "PEFT can load it on a Transformers model"
 
 
@@ -51,6 +55,11 @@ def read(source: str | os.PathLike[str], config: Config) -> dict[str, Update]:
         fault = _misfit(shapes.get(name), entries[keys["A"]].shape, entries[keys["B"]].shape)
         if fault:
             raise ValueError(f"{file}: the adapter does not fit this model (it was made for {base}): {name} {fault}")
+    if bare := next((name for name in shapes if name not in factors and _targeted(settings, name)), None):
+        raise ValueError(
+            f"{file}: the adapter does not fit this model (it was made for {base}): "
+            f"it has nothing for {bare}, which its target_modules include"
+        )
     with shards.opened(folder.fetch(_WEIGHTS)) as tensors:
         pairs = {name: [tensors.get_tensor(keys[x]).float().clone() for x in "AB"] for name, keys in factors.items()}
     if broken := next((name for name, pair in pairs.items() if not all(x.isfinite().all() for x in pair)), None):
@@ -75,8 +84,22 @@ def _check_kind(settings: Mapping[str, Any], file: str) -> None:
     if variant := next((key for key in _VARIANTS if settings.get(key)), None):
         raise NotImplementedError(f"{file} sets {variant}, and ww.load takes plain LoRA. {_ELSEWHERE}")
     start = settings.get("init_lora_weights")
-    if isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
-        raise NotImplementedError(f"{file}: an adapter begun by {start} needs the base's weights changed. {_ELSEWHERE}")
+    if isinstance(start, str) and start.lower() not in _PLAIN_STARTS:
+        raise NotImplementedError(
+            f"{file}: an adapter begun by {start} may need the base's weights changed. {_ELSEWHERE}"
+        )
+
+
+def _targeted(settings: Mapping[str, Any], name: str) -> bool:
+    """Whether the config plainly names this module. So an adapter for a model with fewer layers is noticed."""
+    targets = settings.get("target_modules")
+    if (
+        not isinstance(targets, list)
+        or settings.get("exclude_modules")
+        or settings.get("layers_to_transform") is not None
+    ):
+        return False
+    return name != HEAD and any(f".{name}".endswith(f".{target}") for target in targets)
 
 
 def _misfit(shape: Shape | None, down: Shape, up: Shape) -> str | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Generator, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -48,27 +49,22 @@ class Model(nn.Module):
             top_k, top_p, min_p, repetition_penalty: as in Transformers, and off by default.
             seed: prompt i of a list takes `seed + i`. By default one is drawn from torch's generator.
             stop: a string or several. The text ends before the first.
-            stop_tokens: ids that end a reply, in place of the model's own.
+            stop_tokens: ids that end a reply, in place of the model's own. A reply in ids includes the one that did.
         """
         chosen = Settings.of(self.vocabulary, **settings)
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        batched = isinstance(prompt, list | tuple) and not any(isinstance(item, int | float) for item in prompt)
-        prompts = prompt if batched else [prompt]
-        ids = [self._ids(one) for one in prompts]
-        requests = [generate.request_of(self.engine, tokens, chosen, number) for number, tokens in enumerate(ids)]
-        texts, as_text = dict.fromkeys(requests, ""), any(isinstance(one, str) for one in prompts)
-        for request, piece in generate.complete(self.engine, self.vocabulary, requests, chosen, as_text):
-            texts[request] += piece
-        results = [
-            texts[request] if isinstance(one, str) else request.tokens[len(tokens) :]
-            for one, tokens, request in zip(prompts, ids, requests, strict=True)
-        ]
+        prompts, batched = _listed(prompt)
+        ids, as_text = [self._prompt(one) for one in prompts], any(isinstance(one, str) for one in prompts)
+        replies = generate.batch(self.engine, self.vocabulary, ids, chosen, as_text)
+        results = [text if isinstance(one, str) else new for one, (text, new) in zip(prompts, replies, strict=True)]
         return results if batched else results[0]
 
     def stream(self, prompt: Any, **settings: Any) -> Generator[str, None, None]:
         """`generate` for one prompt, in pieces of text as they come."""
         chosen = Settings.of(self.vocabulary, **settings)
-        request = generate.request_of(self.engine, self._ids(prompt), chosen)
+        prompts, _ = _listed(prompt)
+        if len(prompts) != 1:
+            raise ValueError(f"stream takes one prompt, not {len(prompts)}; generate takes a list")
+        request = generate.request_of(self.engine, self._prompt(prompts[0]), chosen)
         return (piece for _, piece in generate.complete(self.engine, self.vocabulary, [request], chosen))
 
     def chat(self, system: str | None = None, *, template: str | None = None) -> Chat:
@@ -76,8 +72,8 @@ class Model(nn.Module):
         return Chat(self.engine, self.vocabulary, system, template)
 
     def perplexity(self, text: str | Sequence[Any], *, window: int | None = None, stride: int | None = None) -> float:
-        """Of a text, or of a list of texts or of lists of ids, each read in windows that start `stride` apart."""
-        documents = [self._ids(document) for document in ([text] if isinstance(text, str) else text)]
+        """Of a text or of token ids, or of a list of those, each read in windows that start `stride` apart."""
+        documents = [self._ids(document) for document in _listed(text)[0]]
         return perplexity.score(self.engine, documents, window, stride).perplexity
 
     def load_adapter(self, folder_or_hub_id: str | os.PathLike[str] | None) -> None:
@@ -86,6 +82,11 @@ class Model(nn.Module):
         with self.engine.running():
             self.engine.forget()
             lora.apply(self.network, updates)
+
+    def _prompt(self, prompt: Any) -> Sequence[int]:
+        if isinstance(prompt, str):
+            generate.check_length(self.engine, self.vocabulary, prompt)
+        return self._ids(prompt)
 
     def _ids(self, prompt: Any) -> Sequence[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -99,3 +100,11 @@ class Model(nn.Module):
         if ((changed := fn(probe)).device, changed.dtype) != (probe.device, probe.dtype):
             raise NotImplementedError("a loaded model cannot be moved or converted; give ww.load a device and a dtype")
         return self
+
+
+def _listed(given: Any) -> tuple[Sequence[Any], bool]:
+    """The prompts, and whether they came as a list."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, list | tuple) and not any(isinstance(x, Number) or getattr(x, "ndim", 1) == 0 for x in given):
+        return given, True
+    return [given], False

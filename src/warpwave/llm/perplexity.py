@@ -1,7 +1,7 @@
 """How well a model predicts a text."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from tqdm import tqdm
 from warpwave.llm import generate
 from warpwave.llm.cache import Holding
 from warpwave.llm.engine import Engine
+from warpwave.llm.vocabulary import Vocabulary
 
 _USUAL_WINDOW = 2048
 _MOST_LOGITS = 2**24  # that are held at once
@@ -19,6 +20,18 @@ _MOST_LOGITS = 2**24  # that are held at once
 class Score(NamedTuple):
     perplexity: float
     tokens: int  # that were predicted
+
+
+def encoded(vocabulary: Vocabulary, texts: Iterable[str], most: int | None = None) -> list[list[int]]:
+    """The tokens of each text, until there are `most` in all."""
+    if most is None:
+        return [vocabulary.encode(text) for text in texts]
+    documents = []
+    for text in texts:
+        documents.append(vocabulary.beginning(text, most))
+        if not (most := most - len(documents[-1])):
+            break
+    return documents
 
 
 def score(
@@ -35,9 +48,7 @@ def score(
         raise ValueError(f"window is {window!r}; it must be 2 or more, and fit {generate.room(engine)}")
     if type(stride) is not int or not 1 <= stride <= window:
         raise ValueError(f"stride is {stride!r}; it must be from 1 to the window of {window}")
-    vocab = engine.network.config.vocab
-    if stray := [token for tokens in documents for token in tokens if not 0 <= token < vocab]:
-        raise ValueError(f"the text has token {stray[0]}, and the model's vocabulary has {vocab}")
+    documents = [generate.checked(engine, tokens, "text") for tokens in documents]
     windows = [(tokens, *place) for tokens in documents for place in _windows(len(tokens), window, stride)]
     count, total = sum(end - first for _, _, first, end in windows), 0.0
     if not count:
@@ -46,8 +57,8 @@ def score(
     for tokens, start, first, end in tqdm(windows, "Scoring", leave=False, unit="window", disable=hidden):
         with engine.running():
             total += _loss(engine, list(tokens[start:end]), first - start)
-    if not math.isfinite(total):
-        raise FloatingPointError("the model's logits are not finite. If it overflows float16, load it as bfloat16")
+        if not math.isfinite(total):
+            raise FloatingPointError("the model's logits are not finite. If it overflows float16, load it as bfloat16")
     return Score(math.exp(min(total / count, 709)), count)
 
 

@@ -12,7 +12,8 @@ class Reply:
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, stops
         tails = (list(prompt[-count:]) for count in range(1, _MOST_CONTEXT))
-        self._context = next((tail for tail in tails if (text := decode(tail)) and _UNFINISHED not in text), [])
+        whole = (tail for tail in tails if (text := decode(tail)) and _UNFINISHED not in text)
+        self._context = next(whole, list(prompt[-_MOST_CONTEXT:]))
         self._pending: list[int] = []
         self._held = ""  # It may be the start of a stop string.
         self.stopped = False

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 
 from warpwave.compat.transformers._quantised.hub import folder_of
 from warpwave.quant.formats.folder import Folder
@@ -28,7 +29,12 @@ def folder_at(name: str | os.PathLike[str], what: str, revision: str | None = No
     ):
         raise ValueError(f"{what} not found: there is no folder {text!r}")
     with explained(f"{what} {text!r} not found as a folder or on the Hub"):
-        return folder_of(text, {"revision": revision})
+        try:
+            return folder_of(text, {"revision": revision})
+        except OSError:  # With no connection that looks for a config.json, which only a model is sure to have.
+            if isinstance(file := try_to_load_from_cache(text, f"{what}_config.json", revision=revision), str):
+                return Folder.local(Path(file).parent)
+            raise
 
 
 @contextmanager
