@@ -17,7 +17,7 @@ _INTERPRETER: Table = {
 }
 
 HOPPER: Table = {
-    1: Tiles("vector", 1, 16, 8, 4, 16),
+    1: Tiles("vector", 1, 16, 8, 3, 16),
     16: Tiles("matrix", 16, 128, 8, 4, resident=2),
     32: Tiles("matrix", 32, 128, 8, 4, resident=2),
     64: Tiles("matrix", 64, 128, 8, 4, resident=2),

@@ -22,7 +22,7 @@ def _vector(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
     warps = plan.tiles.warps
     width = max(1 << (sizes.blocks * BLOCK - 1).bit_length(), spec.depth * BLOCK, 256 * warps)
     spec = dataclasses.replace(spec, width=width)
-    chosen = options(True, num_warps=warps, maxnreg=min((1024 if width <= 2**14 else 2048) // warps, 255))
+    chosen = options(True, num_warps=warps, maxnreg=160 if width <= 2**14 else 255)  # Small kernels fit beside it.
     return Launch(hopper_quant_vector, min(sizes.strips, plan.target.units), (sizes,), spec, chosen)
 
 

@@ -17,6 +17,12 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from warpwave.quant.shared import codes, work
 from warpwave.quant.shared.operands import Sizes
 
+_SLOTS = gl.constexpr(7)
+"""Only `SPEC.stages` are used. With the rest, a program takes over half of a multiprocessor's shared memory.
+
+Otherwise, after a small kernel, two programs may start on one multiprocessor, and a launch takes half as long again.
+"""
+
 
 class Ring(NamedTuple):
     lanes: gl.shared_memory_descriptor
@@ -44,7 +50,7 @@ def hopper_quant_vector(
     SUM: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1, 1], [1, 16, 8])
     RUN: gl.constexpr = codes.run_of(SPEC.group_size)
     ring = Ring(
-        gl.allocate_shared_memory(gl.int16, [SPEC.stages, SPEC.depth, 16, 32], _plain(3)),
+        gl.allocate_shared_memory(gl.int16, [_SLOTS, SPEC.depth, 16, 32], _plain(3)),
         gl.allocate_shared_memory(gl.int32, [SPEC.stages * 4 // RUN, SPEC.depth, 16], _plain(2)),
     )
     ROW: gl.constexpr = gl.BlockedLayout([8], [32], [gl.num_warps()], [0])
@@ -55,6 +61,7 @@ def hopper_quant_vector(
     for ahead in gl.static_range(SPEC.stages):  # These arrive while the launch before this one ends.
         place = _request(ring, ahead, words, pairs, place, sizes, SPEC)
     gdc_wait()
+    gdc_launch_dependents()
     values = gl.load(x + k, mask=k < inputs, other=0.0)
     if order is not None:
         values = values.gather(source, 0)
@@ -62,24 +69,17 @@ def hopper_quant_vector(
     row = whole._reinterpret(values.dtype, [SPEC.width // (SPEC.depth * 128), SPEC.depth, 128], _plain(2))
 
     ACROSS: gl.constexpr = gl.BlockedLayout([SPEC.depth // 8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
-    slot, programs = 0, gl.num_programs(0)
-    # The next launch starts near the end, and its requests keep memory busy while this one finishes. No program may
-    # have left by then, or two of the next would share a multiprocessor. So all take every turn, and a tenth of a long
-    # run is allowed for their drift.
-    turns, steps = gl.cdiv(sizes.strips, programs), gl.cdiv(sizes.blocks, SPEC.depth)
-    handover = turns * steps - gl.maximum(turns * steps // 10, SPEC.stages)
-    for turn in range(turns):
+    slot = 0
+    for strip in range(gl.program_id(0), sizes.strips, gl.num_programs(0)):
         total = gl.zeros([SPEC.depth, 16, 8], gl.float32, SUM)
-        for step in range(steps):
-            if turn * steps + step >= handover:
-                gdc_launch_dependents()
+        for step in range(gl.cdiv(sizes.blocks, SPEC.depth)):
             async_copy.wait_group(SPEC.stages - 1)
             held = _read(ring, slot, row.index(step), SUM, RUN)
             total = _accumulated(total, held, RUN, SPEC)
             place = _request(ring, slot, words, pairs, place, sizes, SPEC)
             slot = gl.where(slot == SPEC.stages - 1, 0, slot + 1)
         result = gl.sum(gl.convert_layout(gl.max(total, 2), ACROSS), 0)  # The 8 columns of a total are alike.
-        output = (turn * programs + gl.program_id(0)) * 16 + gl.arange(0, 16, gl.SliceLayout(0, ACROSS))
+        output = strip * 16 + gl.arange(0, 16, gl.SliceLayout(0, ACROSS))
         work.store(out, work.biased(result, bias, output, sizes, SPEC), 0, 0, output, sizes, SPEC)
 
 
