@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 import torch
@@ -17,6 +18,16 @@ def test_everyone_goes_first_equally_often(names):
     assert set(firsts) == set(names)
     assert len(set(firsts.values())) == 1
     assert firsts.total() >= 4
+
+
+@pytest.mark.parametrize("names", ["abc", "abcd", "abcde", "abcdef"])
+def test_no_one_always_follows_the_same_contender(names):
+    order = []
+    take_turns({name: lambda name=name: order.append(name) or [1.0] for name in names}, rounds=1)
+    rounds = [order[start : start + len(names)] for start in range(0, len(order), len(names))]
+    assert all(sorted(one) == list(names) for one in rounds)
+    followed = Counter(pair for one in rounds for pair in pairwise(one))
+    assert max(followed.values()) == 1 + len(names) % 2
 
 
 def test_one_slow_sample_does_not_move_the_result():

@@ -142,12 +142,13 @@ def meter_of(device: torch.device) -> Meter:
 def take_turns(turns: Mapping[str, Callable[[], list[float]]], rounds: int = 4) -> dict[str, float]:
     """The median sample of each contender, over at least `rounds` rounds.
 
-    A GPU slows down as it heats, so the order rotates, and everyone goes first equally often.
+    A GPU slows down as it heats, so everyone goes first equally often, and none keeps one neighbour.
     """
     names = list(turns)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(0, rounds, len(names) or rounds):
         for first in range(len(names)):
-            for name in names[first:] + names[:first]:
+            for place in range(len(names)):  # Williams's square: 0, 1, -1, 2, -2 and so on from the first.
+                name = names[(first + ((place + 1) // 2 if place % 2 else -place // 2)) % len(names)]
                 samples[name] += turns[name]()
     return {name: statistics.median(values) for name, values in samples.items()}
