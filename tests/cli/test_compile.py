@@ -73,11 +73,11 @@ def test_it_reads_nvidia_kernels_too(arch, product):
 
 
 def test_matmul_prints_the_kernels_of_the_rows_asked_for_and_writes_the_assembly(tmp_path):
-    layer = ("--matmul", "--dtype", "float16", "--rows", "9", "--with", "act-order")
+    layer = ("--matmul", "--dtype", "float16", "--rows", "9", "20", "--with", "act-order")
     done = run_python("-m", "warpwave", "compile", "--target", "gfx1101", *layer, "--asm", tmp_path)
     assert done.returncode == 0, done.stderr
     assert "4 bits, groups of 128, 4096 inputs, float16, act-order. Budget: LDS 64 KiB" in done.stdout
-    assert "quant_matrix: rows 9, in tiles of 16 x 64 outputs" in done.stdout
+    assert "quant_matrix: rows 9, 20, in tiles of 16 x 64 outputs" in done.stdout
     kernels = {"reorder": "none", "matrix": "v_wmma_f32_16x16x16_f16", "add": "none"}
     assert len(list(tmp_path.iterdir())) == len(kernels)
     for name, product in kernels.items():

@@ -50,11 +50,13 @@ def row_classes(layer: QuantLinear, dtype: torch.dtype) -> list[range]:
 def compile_layer(arch: str, layer: Layer, rows: Sequence[int] = ()) -> list[Kernel]:
     """The kernels that `layer` launches on `arch` for these counts of rows, or else for all and for the gradient."""
     built, dtype = layer.build(), getattr(torch, layer.dtype)
-    launched_by: dict[int, tuple[str, Tiles]] = {}
+    launched_by: dict[int, Tiles] = {}
+    served_by: dict[Tiles, list[str]] = {}
     with compiling(arch, layer.large) as compiler:
         for counts in [range(n, n + 1) for n in rows] or row_classes(built, dtype):
             built(torch.zeros(counts[0], layer.inputs, dtype=dtype))
-            product = _spoken(counts), tiles_of(built, dtype, counts[0])
+            product = tiles_of(built, dtype, counts[0])
+            served_by.setdefault(product, []).append(_spoken(counts))
             for kernel in compiler.kernels:
                 launched_by.setdefault(id(kernel), product)
         if not rows:
@@ -62,8 +64,9 @@ def compile_layer(arch: str, layer: Layer, rows: Sequence[int] = ()) -> list[Ker
             out.backward(torch.zeros_like(out))
     reports, kernels = compiler.reports(), []
     named, seen = Counter(x.name for x in reports), Counter[str]()
-    for x, product in itertools.zip_longest(reports, launched_by.values()):
-        spoken, tiles = product or ("any, in the gradient", None)
+    for x, tiles in itertools.zip_longest(reports, launched_by.values()):
+        served = served_by[tiles] if tiles else ["any, in the gradient"]
+        spoken = ", ".join(served[:3]) + (" and others" if len(served) > 3 else "")
         seen[x.name] += 1
         label = f"{x.name}.{seen[x.name]}" if named[x.name] > 1 else x.name
         kernels.append(Kernel(label, spoken, tiles if tiles and x.name.endswith(tiles.kernel) else None, x))
