@@ -7,6 +7,7 @@ PYTEST := $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
 ON_AMD := tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/quant/test_amd.py tests/emulator
 ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
+ON_NEWEST += tests/quant/test_exact.py tests/emulator/test_quantised.py
 
 .PHONY: demo test test-slow test-amd test-newest-triton lint
 
