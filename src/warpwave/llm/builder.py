@@ -61,7 +61,7 @@ class Layout:
 
 def lay_out(config: Config, weights: Weights, options: Options) -> Layout:
     """Reads no weight. Raises MemoryError if the model will not fit."""
-    context = options.context or min(config.rope.reach, options.cache_tokens or USUAL_CONTEXT, USUAL_CONTEXT)
+    context = options.context or min(config.rope.usual, options.cache_tokens or USUAL_CONTEXT, USUAL_CONTEXT)
     cache_tokens = options.cache_tokens or context
     if context > config.rope.reach:
         raise ValueError(f"context is {context}, but the model reaches {config.rope.reach}; rope_scaling extends that")
@@ -79,7 +79,7 @@ def lay_out(config: Config, weights: Weights, options: Options) -> Layout:
     scratch = _scratch_bytes(config, min(options.chunk, context), context, dtype)
     needs = Needs(embeddings, [size + cached for size in layers], head, weights.tied, scratch)
     shares = placement.place(needs, options.device, options.gpu_split)
-    total = embeddings + sum(layers) + head * (not weights.tied or len(shares) > 1)
+    total = embeddings + sum(layers) + head * (not weights.tied or len(shares) > 1) + config.hidden * dtype.itemsize
     return Layout(shares, dtype, context, cache_tokens, cache_dtype, total)
 
 
@@ -87,6 +87,8 @@ def lay_out(config: Config, weights: Weights, options: Options) -> Layout:
 def build(config: Config, weights: Weights, options: Options) -> Engine:
     layout = lay_out(config, weights, options)
     targets = [queues.queue_of(share.device).target for share in layout.shares]
+    for target in targets if options.backend else ():  # Raises now, and not once the weights are read.
+        backends.choose(options.backend, None, target, lambda _: None)
     kernels = [backends.runs_kernels(options.backend, target) for target in targets]
     graphed = [options.graphs and x and not target.interpreted for x, target in zip(kernels, targets, strict=True)]
     hidden = None if options.progress is None else not options.progress  # None shows it on a terminal.
@@ -149,9 +151,7 @@ def _named(argument: str, given: torch.dtype | str | None, known: dict[str, torc
 
 def _usual_dtype(config: Config, options: Options) -> torch.dtype:
     """A CPU is quickest in float32. A GPU gets the model's own 16-bit type."""
-    if not torch.cuda.is_available() or (
-        options.device is not None and placement.device_of(options.device).type == "cpu"
-    ):
+    if not placement.uses_gpu(options.device, options.gpu_split):
         return torch.float32
     return torch.float16 if config.dtype == "float16" else torch.bfloat16
 

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +18,11 @@ _READ = (
     *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "tie_word_embeddings", "sliding_window"),
     *("use_sliding_window", "max_window_layers", "layer_types", "max_position_embeddings", "partial_rotary_factor"),
     *("rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings"),
+    *("attention_bias", "mlp_bias"),
 )
+_NULLABLE = ("sliding_window", "num_key_value_heads")  # For any other key, null is as if it were left out.
+# Merged models may name a relative's class, and FSDP puts its own name in front.
+_CLASSES = re.compile(f"(fsdp)?({'|'.join(FAMILIES)})forcausallm", re.IGNORECASE)
 _ELSEWHERE = (
     "Transformers can run it on warpwave's kernels: call warpwave.compat.transformers.register(), "
     'and then from_pretrained(..., attn_implementation="warpwave")'
@@ -37,6 +43,7 @@ class Config:
     windows: tuple[int | None, ...]  # for each layer, the keys that a query sees, its own included
     dtype: str | None
     rope: rope.Rope
+    biased: tuple[str, ...] = ()  # ends of the names of the layers that must have a bias
 
     @property
     def layers(self) -> int:
@@ -69,9 +76,14 @@ def parse(
     """The last two replace the file's own."""
     family = _family(content, file)
     given = copy.deepcopy({key: content[key] for key in _READ if key in content})
-    if "max_sequence_length" in content:  # The first conversions of Llama.
+    given = {key: value for key, value in given.items() if value is not None or key in _NULLABLE}
+    if given.get("num_key_value_heads", 1) is None:
+        given["num_key_value_heads"] = given.get("num_attention_heads")
+    if content.get("max_sequence_length") is not None:  # The first conversions of Llama.
         given.setdefault("max_position_embeddings", content["max_sequence_length"])
     _check_counts({key: given.get(key) for key in _SIZES}, file)
+    if type(eps := given.get("rms_norm_eps", 0)) not in (int, float) or not 0 <= eps < math.inf:
+        raise ValueError(f"{file}: rms_norm_eps is {eps!r}; it must be a number, 0 or more")
     if (layers := given["num_hidden_layers"]) > 10_000:
         raise ValueError(f"{file}: num_hidden_layers is {layers}, and the most is 10000")
     parameters = rope.take_parameters(given, file, rope_scaling, rope_theta)
@@ -89,6 +101,8 @@ def parse(
     if heads % kv_heads or head_dim % 2:
         raise ValueError(f"{file}: {heads} heads cannot share {kv_heads} kv heads of {head_dim} channels, in pairs")
     kinds = getattr(known, "layer_types", None) or ["sliding_attention"] * layers
+    if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+        raise ValueError(f"{file}: layer_types must be full_attention or sliding_attention for each of {layers} layers")
     return Config(
         family,
         known.vocab_size,
@@ -102,7 +116,15 @@ def parse(
         tuple(window if kind == "sliding_attention" else None for kind in kinds),
         content.get("dtype") or content.get("torch_dtype"),
         rope.Rope(head_dim, known.max_position_embeddings, parameters),
+        _biased(family, known),
     )
+
+
+def _biased(family: str, known: Any) -> tuple[str, ...]:
+    if family in ("mistral", "qwen2"):
+        return ("q_proj", "k_proj", "v_proj") * (family == "qwen2")
+    attention = ("q_proj", "k_proj", "v_proj", "o_proj") * known.attention_bias
+    return attention + ("gate_proj", "up_proj", "down_proj") * (family == "llama" and known.mlp_bias)
 
 
 def _family(content: Mapping[str, Any], file: str) -> str:
@@ -110,7 +132,7 @@ def _family(content: Mapping[str, Any], file: str) -> str:
     if not isinstance(family, str):
         raise ValueError(f"{file} has no model_type")
     classes = [str(name) for name in (classes if isinstance(classes, list) else [classes])]
-    if family not in FAMILIES or any(name.lower() != f"{family}forcausallm" for name in classes):
+    if family not in FAMILIES or not all(map(_CLASSES.fullmatch, classes)):
         raise NotImplementedError(
             f"{file}: ww.load runs the causal language models of Llama, Mistral, Qwen2 and Qwen3, "
             f"not {family}{f' ({classes[0]})' if classes else ''}. {_ELSEWHERE}"

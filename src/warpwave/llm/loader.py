@@ -65,6 +65,8 @@ def load(
     shape = config.parse(content, folder.path("config.json"), rope_scaling, rope_theta)
     vocabulary = Vocabulary.of(folder, content, tokenizer)
     updates = {} if adapter is None else lora.read(adapter, shape)
-    model = Model(build(shape, Stored(Checkpoint(folder), shape), options), vocabulary)
+    # Mistral's repositories hold the weights a second time, for its own code. They must not be downloaded too.
+    ours = folder._replace(names=frozenset(name for name in folder.names if not name.startswith("consolidated.")))
+    model = Model(build(shape, Stored(Checkpoint(ours), shape), options), vocabulary)
     lora.apply(model.network, updates)
     return model

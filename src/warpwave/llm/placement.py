@@ -1,5 +1,6 @@
 """Which layers go on which device. It is decided from sizes alone, before any weight is read."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import psutil
 import torch
 
 GIB = 2**30
-Split = str | Sequence[float | tuple[str | torch.device, float]] | Mapping[Any, float]
+Split = str | float | Sequence[float | tuple[str | torch.device, float]] | Mapping[Any, float]
 _SAVINGS = "To need less, lower the context, use a float8 cache, or split the model over more devices"
 
 
@@ -37,7 +38,7 @@ def place(needs: Needs, device: torch.device | str | int | None, split: Split | 
     """The first share has the embeddings and the last has the head. Raises MemoryError if there is no room."""
     if device is not None and split is not None:
         raise ValueError("give a device or a gpu_split, not both")
-    automatic = split is None or (isinstance(split, str) and split.strip().lower() == "auto")
+    automatic = _is_automatic(split)
     if split is not None and not automatic:
         budgets = parse(split)
     elif device is None and torch.cuda.is_available():
@@ -67,13 +68,21 @@ def place(needs: Needs, device: torch.device | str | int | None, split: Split | 
     return shares
 
 
+def uses_gpu(device: torch.device | str | int | None, split: Split | None) -> bool:
+    """Whether `place` may choose one."""
+    if split is not None and not _is_automatic(split):
+        return any(budget.device.type == "cuda" and budget.nbytes for budget in parse(split))
+    return torch.cuda.is_available() if device is None else device_of(device).type == "cuda"
+
+
 def parse(split: Split) -> list[Budget]:
     """GiB for each GPU in order, as in "20,24". An entry may name its device, as in "20,cpu=64"."""
     entries: Any = split.items() if isinstance(split, Mapping) else split
-    if isinstance(split, str):
-        entries = [tuple(entry.split("=")) if "=" in entry else entry for entry in split.split(",")]
+    if isinstance(split, str | int | float):
+        entries = [tuple(entry.split("=")) if "=" in entry else entry for entry in str(split).split(",")]
+    gpus = itertools.count()
     try:
-        named = [entry if isinstance(entry, tuple | list) else (index, entry) for index, entry in enumerate(entries)]
+        named = [entry if isinstance(entry, tuple | list) else (next(gpus), entry) for entry in entries]
         sizes = [(device.strip() if isinstance(device, str) else device, float(size)) for device, size in named]
     except (TypeError, ValueError):
         sizes = []
@@ -84,7 +93,7 @@ def parse(split: Split) -> list[Budget]:
 
 def device_of(name: torch.device | str | int) -> torch.device:
     try:
-        device = torch.device("cuda", name) if isinstance(name, int) else torch.device(name)
+        device = torch.device(f"cuda:{name}" if str(name).isdecimal() else name)
     except (RuntimeError, TypeError):
         device = torch.device("meta")
     if device.type not in ("cpu", "cuda"):
@@ -104,6 +113,10 @@ def free_bytes(device: torch.device) -> int:
 
 def amount(nbytes: int) -> str:
     return f"{nbytes / GIB:.2f} GiB" if nbytes >= GIB / 10 else f"{nbytes / 2**20:.2f} MiB"
+
+
+def _is_automatic(split: Split | None) -> bool:
+    return split is None or (isinstance(split, str) and split.strip().lower() == "auto")
 
 
 def _all_of(device: torch.device) -> Budget:

@@ -25,10 +25,15 @@ class Rope(NamedTuple):
     def reach(self) -> int:
         """The positions that the model is meant to serve."""
         kind, factor = self.parameters["rope_type"], self.parameters.get("factor", 1)
-        if kind in ("default", "llama3"):
-            return self.trained
         original = self.parameters.get("original_max_position_embeddings", self.trained)
+        if kind == "default" or (kind == "llama3" and original < self.trained):  # Llama 3.2's factor overshoots.
+            return self.trained
         return max(int(original * factor), self.trained)
+
+    @property
+    def usual(self) -> int:
+        """The reach, unless so long a context would change the angles of short texts too."""
+        return self.trained if self.parameters["rope_type"] == "dynamic" else self.reach
 
     def tables(self, context: int) -> tuple[Tensor, Tensor]:
         """Cosines and sines, as float32 (context, dim / 2).
@@ -56,10 +61,12 @@ def take_parameters(
         if value is not None and not isinstance(value, Mapping):
             raise ValueError(f'{name} is {value!r}; it must be like {{"rope_type": "linear", "factor": 2}}')
     own = dict(old or new or {})
+    if any(isinstance(value, Mapping) for value in own.values()):
+        raise NotImplementedError(f"{file} has rotary settings for each kind of layer, and ww.load takes one set")
     outside = {key: config.pop(key, None) for key in ("rope_theta", "original_max_position_embeddings")}
     if (config.pop("partial_rotary_factor", None) or own.get("partial_rotary_factor") or 1) != 1:
         raise NotImplementedError(f"{file} has a partial_rotary_factor, and ww.load turns whole heads")
-    base = own.get("rope_theta") or (new or {}).get("rope_theta") or outside["rope_theta"] or 10_000.0
+    base = ({"rope_theta": 10_000.0} | _given(outside) | _given(new or {}) | _given(own))["rope_theta"]
     chosen = outside | {"rope_theta": base} | _given(own if scaling is None else scaling)
     chosen = _given(chosen | _given({"rope_theta": theta}))
     source = f"{file}: " if scaling is None and theta is None else ""
@@ -76,6 +83,8 @@ def take_parameters(
         value = chosen.get(key, 1)
         if type(value) not in (int, float) or not 0 <= value < math.inf or (not value and "mscale" not in key):
             raise ValueError(f"{source}the rope's {key} is {value!r}; it must be a positive number")
+    if chosen["rope_theta"] <= 1:
+        raise ValueError(f"{source}the rope's rope_theta is {chosen['rope_theta']}; it must be more than 1")
     return chosen
 
 

@@ -1,6 +1,7 @@
 """Where a network's weights come from: a checkpoint that is held against its config, or anything of that form."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Protocol
 
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 
 from warpwave.llm.config import Config
 from warpwave.llm.projection import dense
+from warpwave.quant.formats import shards
 from warpwave.quant.formats.checkpoint import Checkpoint
 
 EMBEDDINGS, FINAL_NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
 Shape = tuple[int, ...]
+# Left by tools, and no part of the logits: rotary tables, another engine's scales for its cache, TRL's value head.
+_LEFTOVERS = re.compile(r".*\.rotary_emb\..*|.*\.(k|v|kv)_scale|v_head\..*")
 
 
 class Weights(Protocol):
@@ -54,16 +58,23 @@ class Stored:
     """A checkpoint's weights. One that lacks any, or has more, is refused from its headers."""
 
     def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
-        self._checkpoint = checkpoint
-        # Some quantisers pack a copy of a tied head, and leave the config as it was.
-        self.tied = config.tied and HEAD not in checkpoint.layers
+        self._checkpoint, self._biased = checkpoint, config.biased
+        # A tied table may be saved under either name, or both. Quantisers and trainers also untie one without saying.
+        saved = [name for name in (EMBEDDINGS, HEAD) if f"{name}.weight" in checkpoint.plain]
+        self.tied = config.tied and HEAD not in checkpoint.layers and f"{HEAD}.bias" not in checkpoint.entries
+        self._table = HEAD if self.tied and saved == [HEAD] and EMBEDDINGS not in checkpoint.layers else EMBEDDINGS
+        self.tied = self.tied and (len(saved) < 2 or self._tables_agree())
         wanted = dict(self._modules(config))
         for name, shape in wanted.items():
             self._check(name, shape)
         for name in [*checkpoint.plain, *(f"{name}.weight" for name in checkpoint.layers)]:
             module, _, part = name.rpartition(".")
             parts = ("weight", "bias") if module.endswith(("_proj", HEAD)) else ("weight",)
-            if (module not in wanted or part not in parts) and name != f"{HEAD}.weight":
+            if (
+                (module not in wanted or part not in parts)
+                and name != f"{HEAD}.weight"
+                and not _LEFTOVERS.fullmatch(name)
+            ):
                 raise ValueError(f"{checkpoint.where(name)} has no place in the {config.family} model of config.json")
 
     def nbytes(self, name: str, shape: Shape, dtype: torch.dtype) -> int:
@@ -73,7 +84,7 @@ class Stored:
         return layer.nbytes + 4 * layer.inputs + layer.has_bias * layer.outputs * dtype.itemsize
 
     def tensor(self, name: str, shape: Shape, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._checkpoint.tensor(f"{name}.weight", device, dtype)
+        return self._checkpoint.tensor(f"{self._table if name == EMBEDDINGS else name}.weight", device, dtype)
 
     def linear(
         self, name: str, shape: Shape, device: torch.device, dtype: torch.dtype, backend: str | None
@@ -84,8 +95,15 @@ class Stored:
         weight = self.tensor(name, shape, device, dtype)
         return dense(weight, checkpoint.tensor(bias, device, dtype) if bias in checkpoint.entries else None)
 
+    def _tables_agree(self) -> bool:
+        tables = []
+        for name in (f"{EMBEDDINGS}.weight", f"{HEAD}.weight"):
+            with shards.opened(self._checkpoint.entries[name].file) as tensors:
+                tables.append(tensors.get_tensor(name))  # Mapped, not copied.
+        return tables[0].dtype == tables[1].dtype and torch.equal(*tables)
+
     def _modules(self, config: Config) -> Iterator[tuple[str, Shape]]:
-        yield EMBEDDINGS, (config.vocab, config.hidden)
+        yield self._table, (config.vocab, config.hidden)
         for layer in range(config.layers):
             yield from modules_of(config, layer).items()
         yield FINAL_NORM, (config.hidden,)
@@ -98,9 +116,11 @@ class Stored:
             raise NotImplementedError(f"{checkpoint.where(name)} is quantised, and ww.load needs embeddings in floats")
         if layer is not None and (found := (layer.outputs, layer.inputs)) != shape:
             raise ValueError(f"{checkpoint.where(name)} has (outputs, inputs) {found}, but config.json gives {shape}")
+        if name.endswith(self._biased) and layer is not None and not layer.has_bias:
+            raise ValueError(f"{checkpoint.where(f'{name}.bias')} is missing")
         for key, wanted in () if layer else ((f"{name}.weight", shape), (f"{name}.bias", shape[:1])):
             entry = checkpoint.entries.get(key)
-            if entry is None and key.endswith("weight"):
+            if entry is None and (key.endswith("weight") or name.endswith(self._biased)):
                 raise ValueError(f"{checkpoint.where(key)} is missing")
             if entry is not None and entry.shape != wanted:
                 raise ValueError(f"{checkpoint.where(key)} has shape {entry.shape}, but config.json gives {wanted}")
