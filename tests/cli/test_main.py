@@ -1,4 +1,7 @@
+import re
+
 import pytest
+import torch
 
 import warpwave
 from warpwave.cli import finetune
@@ -29,7 +32,7 @@ def test_version(capsys):
 def test_no_command_lists_the_commands(capsys):
     assert main([]) == 2
     listing = capsys.readouterr().err
-    assert all(f"\n    {name} " in listing for name in COMMANDS)
+    assert all(re.search(rf"\n    {name}\s", listing) for name in COMMANDS)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +41,8 @@ def test_no_command_lists_the_commands(capsys):
         (ValueError("two\n  lines"), "two lines"),
         (NotImplementedError("not served"), "not served"),
         (MemoryError(), "MemoryError"),
+        (FloatingPointError("not finite"), "not finite"),
+        (torch.OutOfMemoryError("paragraphs"), "the GPU ran out of memory"),
         (PermissionError(13, "Permission denied", "out.json"), "out.json: Permission denied"),
         (
             ModuleNotFoundError(name="matplotlib.pyplot"),
@@ -59,6 +64,8 @@ def test_ctrl_c_is_quiet(failing, capsys):
 def test_our_own_bugs_keep_their_traceback(failing):
     with pytest.raises(KeyError):
         failing(KeyError("bug"))
+    with pytest.raises(RuntimeError):
+        failing(RuntimeError("bug"))
 
 
 def test_a_traceback_can_be_asked_for(failing, monkeypatch):
