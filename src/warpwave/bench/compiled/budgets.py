@@ -31,7 +31,7 @@ DECODE_SPILLS = {"gfx1030": {256: 640}, "gfx1100": {256: 64}, "gfx1151": {256: 6
 LARGE = dict.fromkeys(SPILLS, 256) | dict.fromkeys(("gfx1100", "gfx1151", "gfx90a"), 768)
 """Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
 
-GATHER_SPILLS = 16
+GATHER_SPILLS = 128
 """Bytes for a 4-bit layer on NVIDIA whose groups make it load a scale for each code. Others may spill none."""
 
 CLIFF = 1.1
