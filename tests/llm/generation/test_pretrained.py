@@ -39,6 +39,8 @@ class Case(NamedTuple):
     tokenizer: hf.PreTrainedTokenizerBase
     dtype: torch.dtype
     tolerance: float
+    continuations: list[list[int]]
+    perplexity: float
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +61,12 @@ def case(request, source, tmp_path_factory):
             source, tmp_path_factory.mktemp("m")
         )
     twin, tokenizer = rounding.twin_of(folder), hf.AutoTokenizer.from_pretrained(folder)
-    if not HAS_GPU:
-        return Case(folder, twin, tokenizer, torch.float32, 2e-3)
-    return Case(folder, twin.cuda(), tokenizer, torch.float16, tolerance_of(twin, tokenizer, torch.float16))
+    dtype = torch.float16 if HAS_GPU else torch.float32
+    tolerance = tolerance_of(twin.cuda(), tokenizer, dtype) if HAS_GPU else 2e-3
+    continuations = [continuation(twin, tokenizer(text).input_ids, tolerance) for text in PROMPTS]
+    return Case(
+        folder, twin, tokenizer, dtype, tolerance, continuations, perplexity_of(twin, tokenizer(TEXT).input_ids)
+    )
 
 
 def tolerance_of(twin, tokenizer, dtype):
@@ -74,21 +79,20 @@ def tolerance_of(twin, tokenizer, dtype):
     return 3 * error
 
 
-def perplexity_of(case):
-    tokens = case.tokenizer(TEXT).input_ids
-    theirs = logits(case.twin, tokens).cpu()
+def perplexity_of(twin, tokens):
+    theirs = logits(twin, tokens).cpu()
     perplexity = math.exp(torch.nn.functional.cross_entropy(theirs[:-1], torch.tensor(tokens[1:])))
     assert perplexity < 30  # It is English, to a model that knows English.
     return perplexity
 
 
-def continuation(case, tokens):
+def continuation(twin, tokens, tolerance):
     """Transformers' greedy tokens, up to the first that an error within the tolerance could change."""
-    ids = torch.tensor([tokens], device=case.twin.device)
+    ids = torch.tensor([tokens], device=twin.device)
     settings = {"do_sample": False, "repetition_penalty": 1.0, "eos_token_id": None, "pad_token_id": 0}
-    reply = case.twin.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=COUNT, **settings)[0].tolist()
-    best = logits(case.twin, reply[:-1])[len(tokens) - 1 :].topk(2).values
-    close = [*(best[:, 0] - best[:, 1] < 2 * case.tolerance).tolist(), True]
+    reply = twin.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=COUNT, **settings)[0].tolist()
+    best = logits(twin, reply[:-1])[len(tokens) - 1 :].topk(2).values
+    close = [*(best[:, 0] - best[:, 1] < 2 * tolerance).tolist(), True]
     return reply[len(tokens) :][: close.index(True)]
 
 
@@ -103,23 +107,22 @@ def test_greedy_text_and_perplexity_match_transformers(case, fused, graphs):
 
     batch = served(model, prompts, COUNT)
     assert_greedy(case.twin, batch, case.tolerance)
-    for tokens, request in zip(prompts, batch, strict=True):
-        expected = continuation(case, tokens)
+    for tokens, request, expected in zip(prompts, batch, case.continuations, strict=True):
         assert request.tokens[len(tokens) :][: len(expected)] == expected
     if HAS_GPU:
         assert_greedy(case.twin, served(model, prompts[1:2], COUNT), case.tolerance)
-    expected = continuation(case, prompts[2])
+    expected = case.continuations[2]
     assert len(expected) >= (1 if HAS_GPU else COUNT)
     text = model.generate(PROMPTS[2], max_new_tokens=COUNT, **PLAINLY)
     assert text.startswith(case.tokenizer.decode(expected, skip_special_tokens=True))
-    assert model.perplexity(TEXT) == pytest.approx(perplexity_of(case), rel=0.005 if HAS_GPU else 1e-4)
+    assert model.perplexity(TEXT) == pytest.approx(case.perplexity, rel=0.005 if HAS_GPU else 1e-4)
 
 
 @pytest.mark.gpu
 def test_bfloat16_is_as_accurate_as_in_transformers(case):
     model, prompts = ww.load(case.folder, dtype="bfloat16"), [case.tokenizer(text).input_ids for text in PROMPTS]
     assert_greedy(case.twin, served(model, prompts, COUNT), tolerance_of(case.twin, case.tokenizer, torch.bfloat16))
-    assert model.perplexity(TEXT) == pytest.approx(perplexity_of(case), rel=0.03)
+    assert model.perplexity(TEXT) == pytest.approx(case.perplexity, rel=0.03)
 
 
 def test_a_model_loads_by_its_id_on_the_hub(source):
