@@ -14,8 +14,10 @@ from warpwave.bench.results import Result
 from warpwave.llm.cache import Holding
 from warpwave.llm.engine import Engine
 
+# Through 32 layers, rounding gives 0.03 in bf16, and 0.07 or 0.1 with a float8 cache. One wrong page of 33 gives 0.16.
 TOLERANCES = {torch.float32: 0.002, torch.float16: 0.02, torch.bfloat16: 0.08}
 FLOAT8_TOLERANCES = {torch.float8_e4m3fn: 0.15, torch.float8_e5m2: 0.25}
+TRAINED_MARGIN = 1.5  # The errors of a trained model vary more from one position to the next.
 
 
 class Trace(NamedTuple):
@@ -24,7 +26,8 @@ class Trace(NamedTuple):
 
 
 def tolerance_of(work: Work) -> float:
-    return FLOAT8_TOLERANCES.get(work.layout.cache_dtype) or TOLERANCES[work.layout.dtype]
+    usual = FLOAT8_TOLERANCES.get(work.layout.cache_dtype) or TOLERANCES[work.layout.dtype]
+    return usual if work.subject.random else round(usual * TRAINED_MARGIN, 3)
 
 
 def logit_error(got: Tensor, want: Tensor) -> float:
@@ -50,7 +53,7 @@ class Judge:
         errors = [logit_error(trace.logits, self.logits(trace.tokens)) for trace in traces]
         if case.sampling.greedy and not all(map(_is_greedy, traces)):
             return Result(True, "wrong", reason="a greedy token is not the one with the highest logit")
-        return verdict(True, "a position's logits", max(errors), tolerance_of(self._work))
+        return verdict(True, "the worst position", max(errors), tolerance_of(self._work))
 
     def logits(self, tokens: tuple[int, ...]) -> Tensor:
         if tokens not in self._known:

@@ -17,6 +17,8 @@ from warpwave.bench.generate.subject import Subject, Work, release
 
 CACHES = ("cold", "warm")
 TOKENS = 3  # The second runs a step for the first time, and the third needs its graph.
+# With our own search path. `-m` would put the current folder on it, which may be a checkpoint's.
+_CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 
 
 class Start(NamedTuple):
@@ -26,25 +28,28 @@ class Start(NamedTuple):
 
 
 def starts(work: Work) -> Iterator[tuple[str, Start]]:
-    subject = work.subject
-    keywords = {**subject.keywords, "context": work.layout.context}
-    job = json.dumps([subject.name, subject.settings, keywords, work.prompts(1)[0]], default=str)
     release()
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="warpwave-"))
-        environment = os.environ | {"TRITON_CACHE_DIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = os.environ | {"TRITON_CACHE_DIR": folder}
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         children = {}
         for cache in CACHES:  # They import side by side, and then each waits for its job.
-            child = subprocess.Popen([sys.executable, "-m", __name__], env=environment, text=True, **pipes)
+            child = subprocess.Popen([sys.executable, "-c", _CHILD, *sys.path], env=environment, text=True, **pipes)
             children[cache] = stack.enter_context(child)
             stack.callback(child.kill)
         for cache, child in children.items():
-            out, errors = child.communicate(job)
+            out, errors = child.communicate(job_of(work))
             if child.returncode:
                 last = errors.strip().rpartition("\n")[2]
                 raise RuntimeError(f"the process with the {cache} cache ended with status {child.returncode}: {last}")
             yield cache, Start(*json.loads(out.splitlines()[-1]))
+
+
+def job_of(work: Work) -> str:
+    subject = work.subject
+    keywords = {**subject.keywords, "context": work.layout.context}
+    return json.dumps([subject.name, subject.settings, keywords, work.prompts(1)[0]], default=str)
 
 
 def measure(job: str) -> Start:
@@ -59,5 +64,5 @@ def measure(job: str) -> Start:
     return Start(load, times, requests[0].tokens[len(prompt)])
 
 
-if __name__ == "__main__":
+def main() -> None:
     print(json.dumps(measure(sys.stdin.read())))

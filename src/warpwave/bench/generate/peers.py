@@ -61,7 +61,7 @@ def prompting(work: Work, right: Trace) -> Peer:
 
 
 def _checked(work: Work, got: Tensor, want: Tensor, turn: Turn) -> Peer:
-    result = verdict(False, "a position's logits", logit_error(got, want), PEER_MARGIN * tolerance_of(work))
+    result = verdict(False, "its output", logit_error(got, want), PEER_MARGIN * tolerance_of(work))
     return Peer(result, turn if result.status == "ok" else None)
 
 

@@ -46,8 +46,7 @@ class GenerateBench:
         for case in cases_of(self.work):
             if judge and case in traces:
                 results[case] = judge(case, traces[case])
-            result = results[case] if results[case].error is None else _percent(results[case])
-            yield self._row("check", case.name, "% off", {OURS: result}, tolerance=tolerance)
+            yield self._row("check", case.name, "% off", {OURS: _shown(results[case])}, tolerance=tolerance)
         if judge and ALONE in traces and all(result.status in ("ok", "skipped") for result in results.values()):
             tokens = traces[ALONE][0].tokens
             self.right = Trace(tokens, judge.logits(tokens).cpu())
@@ -69,7 +68,7 @@ class GenerateBench:
 
     def _memory(self, right: Trace) -> Iterator[Row]:
         yield from memory.own_rows(self.work)
-        if self.work.subject.settings is not None:
+        if self.work.subject.random:
             yield from memory.large_rows(self.work)
 
     def _decode(self, right: Trace) -> Iterator[Row]:
@@ -122,8 +121,10 @@ class GenerateBench:
         return Row(section, self.work.label, self.work.facts() | facts, measure, unit, results)
 
 
-def _percent(result: Result) -> Result:
-    return replace(result, value=100 * (result.error or 0.0))
+def _shown(checked: Result) -> Result:
+    if checked.status in ("wrong", "failed"):
+        return replace(checked, reason=f"{checked.reason}. Nothing is timed")
+    return checked if checked.error is None else replace(checked, value=100 * checked.error)
 
 
 def _copy_row(device: torch.device) -> Row:

@@ -27,7 +27,8 @@ class Subject:
     def __init__(self, name: str, settings: Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> None:
         """`name` is a folder or a Hub id, unless the `settings` of a config are given for random weights."""
         self.name, self.settings, self.keywords = name, settings, keywords
-        self.label = Path(name).resolve().name[-18:] if settings is None else name
+        self.label = Path(name).resolve().name[:21] if settings is None else name
+        self.random = settings is not None
         rope = keywords.get("rope_scaling"), keywords.get("rope_theta")
         self.weights: Weights
         if settings is None:
@@ -36,14 +37,15 @@ class Subject:
                 raise ValueError(f"{folder.place} is not a model: it has no config.json")
             self.content = dict(folder.read_json("config.json"))
             self.config = config.parse(self.content, folder.path("config.json"), *rope)
-            self.weights = Stored(Checkpoint(folder), self.config)
+            names = frozenset(x for x in folder.names if not x.startswith("consolidated."))  # as in `ww.load`
+            self.weights = Stored(Checkpoint(folder._replace(names=names)), self.config)
         else:
             self.content = dict(settings)
             self.config = config.parse(settings, name, *rope)
             self.weights = RandomWeights(self.config)
         self.updates = {} if keywords.get("adapter") is None else lora.read(keywords["adapter"], self.config)
-        names = [field.name for field in dataclasses.fields(builder.Options)]
-        self.options = builder.Options(**{name: keywords[name] for name in names if name in keywords})
+        fields = [field.name for field in dataclasses.fields(builder.Options)]
+        self.options = builder.Options(**{name: keywords[name] for name in fields if name in keywords})
 
     def lay_out(self, **changes: Any) -> builder.Layout:
         release()
@@ -101,7 +103,7 @@ class Work:
         subject, dtypes = self.subject, {"dtype": self.layout.dtype, "cache_dtype": self.layout.cache_dtype}
         return {
             "model": subject.label,
-            "random": subject.settings is not None,
+            "random": subject.random,
             **{name: getattr(self, name) for name in ("length", "tokens", "batch")},
             **{name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()},
             "context": self.layout.context,
