@@ -1,16 +1,23 @@
-"""The examples in the README and in the manual's pages on attention run."""
+"""The examples in the README and in the manual's pages run."""
 
+import argparse
+import importlib
+import inspect
 import math
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 import warpwave as ww
+from tests.llm.generation import checkpoints
 
 ROOT = Path(__file__).parents[1]
 VARIANTS = (ROOT / "docs/variants.md").read_text()
+GENERATING = (ROOT / "docs/generating.md").read_text()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/variants.md"])
@@ -30,6 +37,27 @@ def test_the_examples_of_quantised_layers_run():
     wanted = names["x"].float() @ names["layer"].dequantize().T
     assert (names["out"] - wanted).norm() < 0.01 * wanted.norm()
     assert names["x"].grad.any()
+
+
+def test_the_examples_of_generating_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    saved = checkpoints.save("my-4bit-model", "llama", "gptq", max_position_embeddings=512)
+    get_peft_model(saved.twin, LoraConfig(init_lora_weights=False)).save_pretrained("my-adapter")
+    names = run_examples(GENERATING)
+    assert all(names[name] and isinstance(names[name], str) for name in ("text", "piece", "adapted"))
+    assert len(names["texts"]) == 3
+    assert [message["content"] for message in names["chat"].messages[1:]] == ["Name a colour.", names["first"]]
+    assert min(names[name].shape[1] for name in ("beams", "typical")) > names["inputs"].input_ids.shape[1]
+
+
+def test_the_page_on_generating_has_every_keyword_and_only_real_flags():
+    assert all(f"`{name}`" in GENERATING for name in list(inspect.signature(ww.load).parameters)[1:])
+    lines = re.findall(r"^warpwave (generate|chat|perplexity) ([^<\n]*)", GENERATING, re.MULTILINE)
+    assert lines
+    for command, line in lines:
+        importlib.import_module(f"warpwave.cli.{command}").add_arguments(parser := argparse.ArgumentParser())
+        assert parser.parse_args(shlex.split(line)).model == line.split()[0]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Having Transformers read a checkpoint's tokenizer, however its files were saved and whichever version wrote them."""
 
+import importlib
 import json
 import tempfile
 from pathlib import Path
@@ -15,7 +16,7 @@ _VOCABULARIES = {_WHOLE: (), _SENTENCEPIECE: (), "vocab.json": ("merges.txt",)} 
 _SMALL = (_SETTINGS, "special_tokens_map.json", "added_tokens.json")
 _TEMPLATE = "chat_template.jinja"
 _SWITCHES = (
-    *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "model_max_length", "split_special_tokens"),
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "split_special_tokens"),
     *("clean_up_tokenization_spaces", "lstrip", "rstrip", "normalized", "single_word", "special"),
 )
 
@@ -39,6 +40,7 @@ def read(folder: Folder, family: str) -> Any:
             Path(scratch, name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
         with explained(f"cannot load the tokenizer of {folder.place}"):
             tokenizer: Any = AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
+            tokenizer("a")  # Some settings fail only in use.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"the tokenizer of {folder.place} knows no text: some of its files are missing")
     tokenizer.name_or_path = folder.place
@@ -71,7 +73,8 @@ def _text_of(token: Any) -> Any:
 
 
 def _corrected(settings: dict[str, Any], chief: str, vocabulary: Any) -> dict[str, Any]:
-    """Where the class that Transformers would choose splits text otherwise than the model was taught."""
+    """The class that Transformers would choose may split text otherwise than the model was taught."""
+    settings = {key: value for key, value in settings.items() if key != "model_max_length"}  # The context is the limit.
     if chief == _SENTENCEPIECE:  # The generic class leaves out the start token and the space before the first word.
         return {"add_bos_token": True} | settings | {"tokenizer_class": "LlamaTokenizer"}
     byte_level = chief == _WHOLE and '"ByteLevel"' in json.dumps(vocabulary.get("decoder"))
@@ -83,8 +86,7 @@ def _corrected(settings: dict[str, Any], chief: str, vocabulary: Any) -> dict[st
 def _check_sentencepiece(data: bytes) -> None:
     """Whatever is wrong, Transformers goes on to try another format, and reports only that one's failure."""
     try:
-        import google.protobuf  # noqa: F401
-        import sentencepiece
+        sentencepiece, _ = map(importlib.import_module, ("sentencepiece", "google.protobuf"))
     except ImportError:
         raise ValueError("with no tokenizer.json beside it, it needs `pip install sentencepiece protobuf`") from None
     try:

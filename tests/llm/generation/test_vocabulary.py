@@ -38,7 +38,7 @@ def change(file, **entries):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_read_the_same(folder, encoding):
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}\né")
-    change(folder / "tokenizer_config.json", split_special_tokens="false", model_max_length="256")
+    change(folder / "tokenizer_config.json", split_special_tokens="false", model_max_length="n/a")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         (folder / name).write_bytes((folder / name).read_bytes().decode().replace("\n", "\r\n").encode(encoding))
     vocabulary = read(folder)
