@@ -64,7 +64,8 @@ def broken_by_layer(target: Target, layer: Layer, kernels: Sequence[Kernel]) -> 
 
 def layer_spill_budget(target: Target, layer: Layer) -> int | None:
     """None for what the tiles were not chosen for."""
-    if layer.bits != 4 or (layer.large and target.vendor == "amd") or target.triton != SEARCHED_TRITON:
+    narrow_loads, wide_addresses = layer.inputs % 8, layer.large and target.vendor == "amd"
+    if layer.bits != 4 or narrow_loads or wide_addresses or target.triton != SEARCHED_TRITON:
         return None
     gathers = "uneven" in layer.options or (layer.group_size not in (-1, 16) and layer.group_size % 32)
     return GATHER_SPILLS if gathers and target.vendor == "nvidia" else 0
