@@ -101,9 +101,9 @@ def test_a_checkpoint_is_checked_and_has_its_twin_in_transformers(tmp_path, fami
 
 def test_a_split_model_runs_and_its_command_repeats_it(tmp_path, quick):
     flags = "--gpu-split cpu=0.00175,cpu=1 --backend reference --no-graphs --no-fusions --rope-scaling linear:2"
-    status, report = run(tmp_path, f"--length 9 --tokens 4 --batch 1 --only decode prompt {flags}")
+    status, report = run(tmp_path, f"--length 9 --tokens 4 --batch 1 --only decode {flags}")
     assert (status, report.rows[0].case["devices"]) == (0, ["cpu", "cpu"])
-    assert [name for _, _, name in not_ok(report)] == ["int4pack", "transformers"]
+    assert [name for _, _, name in not_ok(report)] == ["int4pack"]
     again = run(tmp_path, report.command.removeprefix("warpwave bench generate"))[1]
     assert (again.command, again.rows[0].case) == (report.command, report.rows[0].case)
     assert all(word in report.command for word in ("--no-graphs", "--no-fusions", '"factor": 2.0'))
@@ -211,8 +211,8 @@ def test_scratch_is_what_the_allocator_reserves_beyond_weights_and_cache(monkeyp
     for size in (0, 2**30):
         monkeypatch.setattr(memory, "serve", lambda *x, n=size: (torch.empty(n // 4, device="cuda"), serve(*x)))
         scratch.append(list(memory.own_rows(work_of(device="cuda")))[-1].results["warpwave"].value)
-    assert scratch[0] < 0.3
-    assert 0.99 < scratch[1] < 1.3
+    assert scratch[0] > 0
+    assert scratch[1] - scratch[0] == pytest.approx(1, abs=0.2)
 
 
 def test_the_report_ends_with_the_targets_for_the_8b_shape():

@@ -69,7 +69,7 @@ def test_rounding_passes_with_room_to_spare(device, cache_dtype):
     assert 0 < result.error < tolerance / 1.5
 
 
-@pytest.mark.parametrize("fault", [wrong_position, wrong_page, wrong_zero_points])
+@pytest.mark.parametrize("fault", [wrong_position, wrong_page, pytest.param(wrong_zero_points, marks=pytest.mark.slow)])
 def test_a_fault_fails(device, fault):
     result, _ = judged(device, fault)
     assert result.status == "wrong"

@@ -136,9 +136,9 @@ def _is_plain(part: object) -> bool:
 
 def _layer(block: Any, engine: Engine, pages: list[int], length: int) -> Layer:
     """The keys and values of the prompt are ours, since only decoding is compared."""
-    matrices = (_matrix(x, engine.network.dtype) for x in (block.qkv, block.o, block.gate_up, block.down))
-    caches = (x[pages].flatten(0, 1)[None, :length].clone() for x in engine.cache.pages[block.number])
-    return Layer(block.attention_norm.weight, block.mlp_norm.weight, *matrices, *caches)
+    qkv, o, gate_up, down = (_matrix(x, engine.network.dtype) for x in (block.qkv, block.o, block.gate_up, block.down))
+    keys, values = (x[pages].flatten(0, 1)[None, :length].clone() for x in engine.cache.pages[block.number])
+    return Layer(block.attention_norm.weight, block.mlp_norm.weight, qkv, o, gate_up, down, keys, values)
 
 
 def _matrix(projection: Projection, dtype: torch.dtype) -> Matrix:

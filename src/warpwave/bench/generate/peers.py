@@ -14,7 +14,7 @@ from warpwave.bench.decode import calls
 from warpwave.bench.generate import dense
 from warpwave.bench.generate.check import Trace, logit_error, tolerance_of
 from warpwave.bench.generate.int4pack import Decoder
-from warpwave.bench.generate.subject import Work
+from warpwave.bench.generate.subject import Work, release
 from warpwave.bench.meter import Meter, meter_of, take_turns
 from warpwave.bench.results import Result
 from warpwave.llm.engine import Engine
@@ -36,6 +36,7 @@ def decoding(work: Work, engine: Engine, right: Trace) -> Peer:
         decoder = Decoder(engine, right.tokens[: work.length + middle])
     except Exception as error:
         return _absent(error)
+    release()  # To free an old graph during a capture would spoil it.
     for form, attend in calls.peers().items():
         try:
             with warnings.catch_warnings():

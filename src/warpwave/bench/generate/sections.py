@@ -28,7 +28,7 @@ Section = Callable[[], Iterator[Row]]
 @dataclass
 class GenerateBench:
     work: Work
-    peers: Collection[str]
+    rivals: Collection[str]
     right: Trace | None = None  # One greedy reply with the reference's logits, once the check has passed.
 
     def sections(self, names: Sequence[str]) -> dict[str, Section]:
@@ -85,7 +85,7 @@ class GenerateBench:
             seconds = take_turns({OURS: self._steps(engine, case)}, 3)[OURS]
             results = {OURS: Result(True, value=case.sequences / seconds), LIMIT: _limit(case, read, bandwidths)}
             yield self._row("decode", case.name, "tokens/s", results, step_bytes=read.total())
-        if INT4PACK in self.peers:
+        if INT4PACK in self.rivals:
             peer = peers.decoding(work, engine, right)
             results = _in_turns(self._steps(engine, ALONE), INT4PACK, peer, 1)
             yield self._row("decode", IN_TURNS, "tokens/s", results, sdpa=peer.form)
@@ -104,7 +104,7 @@ class GenerateBench:
     def _prompt(self, right: Trace) -> Iterator[Row]:
         engine, prompts = self.work.engine(), self.work.prompts(1)
         serve(engine, prompts, 1)
-        peer = peers.prompting(self.work, right) if TRANSFORMERS in self.peers else None
+        peer = peers.prompting(self.work, right) if TRANSFORMERS in self.rivals else None
         results = _in_turns(lambda: serve(engine, prompts, 1).times, TRANSFORMERS, peer, self.work.length)
         yield self._row("prompt", "speed", "tokens/s", results)
 

@@ -49,7 +49,8 @@ class Gauge:
             torch.cuda.init()
             torch._C._cuda_clearCublasWorkspaces()  # They are part of what a model needs.
         release()
-        self._before = {device: torch.cuda.memory_reserved(device) for device in gpus}
+        # Not what is reserved: room to spare in an earlier block would hide what is put there.
+        self._before = {device: torch.cuda.memory_allocated(device) for device in gpus}
         for device in gpus:
             torch.cuda.reset_peak_memory_stats(device)
 
