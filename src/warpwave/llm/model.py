@@ -30,6 +30,8 @@ class Model(nn.Module):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         """Logits (batch, length, vocabulary) for ids (batch, length), on the last of the model's devices."""
+        if isinstance(input_ids, str):
+            raise TypeError("the model takes token ids; for a text, call model.generate")
         ids, vocab = torch.as_tensor(input_ids), self.network.config.vocab
         if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"input_ids is {ids.dtype} {tuple(ids.shape)}; it must be integers, (batch, length)")

@@ -132,8 +132,8 @@ def test_an_interrupt_at_any_point_leaves_a_chat_that_goes_on_rightly(saved, mod
     chat, lengths = begun(), set()
     with interrupted(None) as calls:
         whole = chat.reply("two", temperature=0, max_new_tokens=4)
-    first_of_each = {calls.index(name) for name in calls}
-    for place in sorted(first_of_each | set(random.Random(0).sample(range(len(calls)), 10))):
+    places = range(len(calls))
+    for place in sorted({*map(calls.index, calls), *random.Random(0).sample(places, 6), *places[-6:]}):
         chat = begun()
         with pytest.raises(KeyboardInterrupt), interrupted(place + 1):
             chat.reply("two", temperature=0, max_new_tokens=4)

@@ -116,6 +116,14 @@ def test_a_stop_token_is_among_the_ids_and_not_in_the_text(saved, device):
         assert bytes(model.generate(prompt, stop_tokens=[ord(text[5])], **GREEDY)).decode() == before + text[5]
 
 
+def test_text_where_ids_belong_and_a_batch_for_a_stream_point_to_generate(saved):
+    model = talkers.load(saved.folder, "cpu")
+    with pytest.raises(TypeError, match=r"call model\.generate"):
+        model("one")
+    with pytest.raises(ValueError, match="one prompt, not 2; generate takes a list"):
+        model.stream(["one", "two"])
+
+
 def test_the_end_of_the_context_cuts_a_reply_off_with_a_warning(saved, device):
     with pytest.warns(UserWarning, match="cut off after 4 tokens, at the end of the context of 8"):
         text = talkers.load(saved.folder, device, context=8).generate("one", **GREEDY)
