@@ -8,6 +8,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from warpwave.cli import console
 from warpwave.llm.documents import read_documents
 from warpwave.llm.settings import ATTENTIONS, DEFAULT_LENGTH, Settings
 
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
     from warpwave.llm.finetune import finetune
 
-    _quieten_libraries()
+    console.quieten_libraries()
     if args.model is None:
         _say("Demonstration: fine-tuning on Python's language reference. The first run downloads 270 MB.")
     progress = _Progress()
@@ -60,17 +61,6 @@ def run(args: argparse.Namespace) -> int:
 
 def _say(line: str) -> None:
     print(line, flush=True)
-
-
-def _quieten_libraries() -> None:
-    """What matters in their warnings, we report as errors. Their download bars stay, on a terminal."""
-    import huggingface_hub.utils.logging
-    import transformers.utils.logging
-
-    huggingface_hub.utils.logging.set_verbosity_error()
-    transformers.utils.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        transformers.utils.logging.disable_progress_bar()
 
 
 class _Progress:

@@ -143,4 +143,6 @@ def _family(content: Mapping[str, Any], file: str) -> str:
 def _check_counts(counts: Mapping[str, Any], file: str) -> None:
     for key, count in counts.items():
         if type(count) is not int or count < 1:
-            raise ValueError(f"{file}: {key} is {'missing' if count is None else repr(count)}; it must be 1 or more")
+            raise ValueError(
+                f"{file}: {key} is {'missing' if count is None else repr(count)}; it must be a whole number, 1 or more"
+            )

@@ -29,7 +29,7 @@ def read_documents(path: str | os.PathLike[str]) -> list[str]:
         documents = [text.strip("\n")]
     documents = [document for document in documents if document.strip()]
     if not documents:
-        raise ValueError(f"{path} is empty: it has no text to train on")
+        raise ValueError(f"{path} is empty: it has no text")
     return documents
 
 

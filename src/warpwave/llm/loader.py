@@ -14,6 +14,7 @@ from warpwave.llm.sources import folder_at
 from warpwave.llm.vocabulary import Vocabulary
 from warpwave.llm.weights import Stored
 from warpwave.quant.formats.checkpoint import Checkpoint
+from warpwave.quant.formats.folder import Folder
 
 
 def load(
@@ -57,16 +58,23 @@ def load(
     options = Options(
         device, dtype, backend, gpu_split, context, cache_tokens, cache_dtype, chunk, fused, graphs, progress
     )
-    folder = folder_at(folder_or_hub_id, "model", revision)
+    folder, content, shape = find(folder_or_hub_id, revision, rope_scaling, rope_theta)
+    vocabulary = Vocabulary.of(folder, content, tokenizer)
+    updates = {} if adapter is None else lora.read(adapter, shape)
+    model = Model(build(shape, Stored(Checkpoint(folder), shape), options), vocabulary)
+    lora.apply(model.network, updates)
+    return model
+
+
+def find(
+    name: str | os.PathLike[str], revision: str | None, rope_scaling: Mapping[str, Any] | None, rope_theta: float | None
+) -> tuple[Folder, dict[str, Any], config.Config]:
+    """A model's files, and its config as saved and as understood. No weights are downloaded yet."""
+    folder = folder_at(name, "model", revision)
     if "config.json" not in folder.names:
         hint = "holds an adapter, which goes in adapter= or --adapter" if "adapter_config.json" in folder.names else ""
         raise ValueError(f"{folder.place} {hint or 'is not a model: it has no config.json'}")
-    content = folder.read_json("config.json")
-    shape = config.parse(content, folder.path("config.json"), rope_scaling, rope_theta)
-    vocabulary = Vocabulary.of(folder, content, tokenizer)
-    updates = {} if adapter is None else lora.read(adapter, shape)
     # Mistral's repositories hold the weights a second time, for its own code. They must not be downloaded too.
-    ours = folder._replace(names=frozenset(name for name in folder.names if not name.startswith("consolidated.")))
-    model = Model(build(shape, Stored(Checkpoint(ours), shape), options), vocabulary)
-    lora.apply(model.network, updates)
-    return model
+    folder = folder._replace(names=frozenset(file for file in folder.names if not file.startswith("consolidated.")))
+    content = folder.read_json("config.json")
+    return folder, content, config.parse(content, folder.path("config.json"), rope_scaling, rope_theta)

@@ -1,13 +1,14 @@
 """Loading a Transformers checkpoint, from a folder or the Hub, without unpickling it or running its code."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
+
+from warpwave.llm.sources import explained
 
 # Model families have not agreed on a name for it.
 _ATTENTION_DROPOUTS = (
@@ -39,7 +40,7 @@ def locate(model: str) -> str:
 def load_config(model: str) -> PreTrainedConfig:
     local = Path(model).is_dir()
     problem = f"cannot read the config of {model}" if local else f"model {model!r} not found as a folder or on the Hub"
-    with _explained(f"cannot load {model}", unreadable=problem):
+    with explained(f"cannot load {model}", unreadable=problem):
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         # Transformers would load it on top of the model, and ours would then fit neither.
         has_adapter = find_adapter_config_file(model) is not None
@@ -61,7 +62,7 @@ def disable_attention_dropout(config: PreTrainedConfig) -> float:
 
 def tokenize(model: str, documents: Sequence[str]) -> list[torch.Tensor]:
     """Each document's ids under the model's tokenizer, closed by its end-of-text token."""
-    with _explained(f"cannot load the tokenizer of {model}"):
+    with explained(f"cannot load the tokenizer of {model}"):
         tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     # With no files to read, Transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -77,7 +78,7 @@ def tokenize(model: str, documents: Sequence[str]) -> list[torch.Tensor]:
 def load_weights(
     model: str, config: PreTrainedConfig, attention: str, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
-    with _explained(f"cannot load {model}"):
+    with explained(f"cannot load {model}"):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             model,
             config=config,
@@ -93,17 +94,3 @@ def load_weights(
     if missing := sorted(loading["missing_keys"]):
         raise ValueError(f"{model} lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
     return network
-
-
-@contextmanager
-def _explained(problem: str, unreadable: str | None = None) -> Iterator[None]:
-    """Turn the many exceptions, and paragraphs of advice, of the libraries that read a checkpoint into one line."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, NotImplementedError):
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        if "trust_remote_code" in str(error):
-            reason = "it needs code from the checkpoint to be run, which warpwave never does"
-        raise ValueError(f"{unreadable if unreadable and isinstance(error, OSError) else problem}: {reason}") from error

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 
 from warpwave.bench.generate.models import RandomWeights
-from warpwave.llm import builder, config, lora
+from warpwave.llm import builder, config, loader, lora
 from warpwave.llm.cache import PAGE, pages_for
 from warpwave.llm.engine import MOST_ROWS, Engine
-from warpwave.llm.sources import folder_at
 from warpwave.llm.weights import Stored, Weights
 from warpwave.quant.formats.checkpoint import Checkpoint
 from warpwave.runtime import backends, queues
@@ -32,13 +31,8 @@ class Subject:
         rope = keywords.get("rope_scaling"), keywords.get("rope_theta")
         self.weights: Weights
         if settings is None:
-            folder = folder_at(name, "model", keywords.get("revision"))
-            if "config.json" not in folder.names:
-                raise ValueError(f"{folder.place} is not a model: it has no config.json")
-            self.content = dict(folder.read_json("config.json"))
-            self.config = config.parse(self.content, folder.path("config.json"), *rope)
-            names = frozenset(x for x in folder.names if not x.startswith("consolidated."))  # as in `ww.load`
-            self.weights = Stored(Checkpoint(folder._replace(names=names)), self.config)
+            folder, self.content, self.config = loader.find(name, keywords.get("revision"), *rope)
+            self.weights = Stored(Checkpoint(folder), self.config)
         else:
             self.content = dict(settings)
             self.config = config.parse(settings, name, *rope)
