@@ -20,7 +20,8 @@ from warpwave.runtime import backends, queues
 USUAL_CONTEXT = 8192
 _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 _FLOAT8 = {"float8": torch.float8_e4m3fn, "float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
-_LIBRARIES_BYTES = 160 * 2**20  # BLAS's workspaces, the graphs' pools and the allocator's rounding
+_LIBRARIES_BYTES = 160 * 2**20  # BLAS's workspaces and the graphs' pools
+_WITH_GAPS = 1.02  # The allocator rounds blocks up, and leaves holes where parts were joined.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ def lay_out(config: Config, weights: Weights, options: Options) -> Layout:
     ]
     cached = cache.layer_bytes(config, cache_tokens, cache_dtype)
     scratch = _scratch_bytes(config, min(options.chunk, context), context, dtype)
-    needs = Needs(embeddings, [size + cached for size in layers], head, weights.tied, scratch)
+    needs = Needs(embeddings, [int((size + cached) * _WITH_GAPS) for size in layers], head, weights.tied, scratch)
     shares = placement.place(needs, options.device, options.gpu_split)
     total = embeddings + sum(layers) + head * (not weights.tied or len(shares) > 1) + config.hidden * dtype.itemsize
     return Layout(shares, dtype, context, cache_tokens, cache_dtype, total)

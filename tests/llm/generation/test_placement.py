@@ -143,7 +143,7 @@ def test_a_65b_model_with_2k_of_context_fits_two_cards_of_24_gib(gpus, split):
     assert [share.device.index for share in layout.shares] == [0, 1]
     assert 32 * GIB < layout.weight_bytes < 34 * GIB
     working = sum(share.nbytes for share in layout.shares) - layout.weight_bytes - 5 * GIB  # That is the cache.
-    assert 0 < working < 2 * GIB
+    assert 2 * 1.03 * GIB < working < 3 * GIB  # On an H100, the whole model takes 1.03 GiB beyond those.
     assert 2 not in asked
 
 
@@ -156,9 +156,9 @@ def test_a_model_that_fits_the_first_gpu_leaves_the_others_alone(gpus):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, r"needs 39\.\d\d GiB, in whole layers.* the free memory is 16.00 GiB on cuda:0 and 20.00 GiB on cuda:1"),
-        ({"device": "1"}, r"needs 38\.\d\d GiB, with its cache .* the free memory is 20.00 GiB on cuda:1\."),
-        ({"gpu_split": "10,10"}, r"needs 39\.\d\d GiB.* gpu_split allows 10.00 GiB on cuda:0 and 10.00 GiB on cuda:1"),
+        ({}, r"needs 40\.\d\d GiB, in whole layers.* the free memory is 16.00 GiB on cuda:0 and 20.00 GiB on cuda:1"),
+        ({"device": "1"}, r"needs 39\.\d\d GiB, with its cache .* the free memory is 20.00 GiB on cuda:1\."),
+        ({"gpu_split": "10,10"}, r"needs 40\.\d\d GiB.* gpu_split allows 10.00 GiB on cuda:0 and 10.00 GiB on cuda:1"),
         ({"gpu_split": "24,24"}, r"needs 23\.\d\d GiB on cuda:0, where 16.00 GiB is free"),
     ],
 )

@@ -43,28 +43,31 @@ def traces_of(engine: Engine, work: Work, case: Case) -> list[Trace]:
 
 
 class Judge:
-    """Holds the reference, which reads each distinct sequence once, whole."""
+    """Holds the reference. It reads each distinct reply once, whole, behind a prompt that it keeps for the next."""
 
     def __init__(self, work: Work) -> None:
         self._work, self._engine = work, work.engine(backend="reference", fused=False, graphs=False)
+        self._holding = Holding()
         self._known: dict[tuple[int, ...], Tensor] = {}
 
     def __call__(self, case: Case, traces: Sequence[Trace]) -> Result:
-        errors = [logit_error(trace.logits, self.logits(trace.tokens)) for trace in traces]
+        errors = [
+            logit_error(trace.logits, self.logits(trace.tokens)) for trace in sorted(traces, key=lambda x: x.tokens)
+        ]
         if case.sampling.greedy and not all(map(_is_greedy, traces)):
             return Result(True, "wrong", reason="a greedy token is not the one with the highest logit")
         return verdict(True, "the worst position", max(errors), tolerance_of(self._work))
 
     def logits(self, tokens: tuple[int, ...]) -> Tensor:
         if tokens not in self._known:
-            engine, read = self._engine, list(tokens[:-1])
+            engine, holding, start = self._engine, self._holding, self._work.length - 1
+            prompt, reply = list(tokens[:start]), list(tokens[start:-1])
             with engine.running():
-                if engine.cache.dtype == engine.network.dtype:
-                    hidden = engine.network(torch.tensor([read]))[0]
-                else:  # Keys and values must be rounded as the cache rounds them.
-                    engine.cache.reserve(holding := Holding(), len(read), ())
-                    hidden = engine.extend(holding, read)
-                self._known[tokens] = engine.network.head(hidden[-self._work.tokens :])
+                engine.cache.reserve(holding, len(tokens) - 1, ())
+                del holding.tokens[start if holding.tokens[:start] == prompt else 0 :]
+                if holding.tokens != prompt:
+                    engine.extend(holding, prompt)
+                self._known[tokens] = engine.network.head(engine.extend(holding, reply))
         return self._known[tokens]
 
 
