@@ -15,6 +15,13 @@ from warpwave.llm.sampling import Sampling
 from warpwave.llm.vocabulary import Vocabulary
 
 _HUGE = 2**20  # characters
+_INSTEAD = {
+    "do_sample": "temperature=0 is greedy, and any other samples",
+    **dict.fromkeys(["max_length", "max_tokens"], "use max_new_tokens"),
+    "stop_strings": "use stop",
+    "eos_token_id": "use stop_tokens",
+    **dict.fromkeys(["attention_mask", "pad_token_id"], "give a list of prompts, with no padding"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +46,9 @@ class Settings:
         **sampling: Any,
     ) -> "Settings":
         if unknown := sampling.keys() - {field.name for field in dataclasses.fields(Sampling)}:
-            raise TypeError(f"generation has no setting {min(unknown)!r}; Transformers' generate has more samplers")
-        chosen = Sampling(**{name: value for name, value in sampling.items() if value is not None})
+            advice = _INSTEAD.get(min(unknown), "Transformers' generate has more samplers")
+            raise TypeError(f"generation has no setting {min(unknown)!r}; {advice}")
+        chosen = Sampling(**{name: _plain(value) for name, value in sampling.items() if value is not None})
         if _whole("max_new_tokens", max_new_tokens) < 0:
             raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be 0 or more")
         stops = _several(stop)
@@ -107,7 +115,8 @@ def complete(
             piece, closed = "", request.tokens[-1] in request.stop_tokens
             if reply := replies.get(request):
                 piece = "" if closed else reply.add(request.tokens[-1])
-                request.ended |= reply.stopped
+                if reply.stopped:
+                    request.ended = True
                 piece += reply.finish() if request.ended else ""
                 closed |= reply.stopped
             if request.ended and not closed and (made := request.end - prompts[request]) < settings.max_new_tokens:
@@ -116,8 +125,13 @@ def complete(
                 yield request, piece
 
 
+def _plain(given: Any) -> Any:
+    """Python's numbers in place of NumPy's or PyTorch's."""
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def _several(given: Any) -> list[Any]:
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = _plain(given)
     return [] if given is None else list(given) if isinstance(given, Iterable) and type(given) is not str else [given]
 
 

@@ -33,10 +33,11 @@ class Model(nn.Module):
         if isinstance(input_ids, str):
             raise TypeError("the model takes token ids; for a text, call model.generate")
         ids, vocab = torch.as_tensor(input_ids), self.network.config.vocab
-        if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+        if ids.dim() != 2 or ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
             raise ValueError(f"input_ids is {ids.dtype} {tuple(ids.shape)}; it must be integers, (batch, length)")
         if ids.shape[1] > self.context:
             raise ValueError(f"input_ids has {ids.shape[1]} tokens, which is past {generate.room(self.engine)}")
+        ids = ids.long()
         if len(stray := ids[(ids < 0) | (ids >= vocab)]):
             raise ValueError(f"input_ids has token {int(stray[0])}, and the model's vocabulary has {vocab}")
         with self.engine.running():
@@ -93,7 +94,8 @@ class Model(nn.Module):
     def _ids(self, prompt: Any) -> Sequence[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple):
-            raise TypeError(f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}")
+            hint = "; for a conversation, use model.chat()" if isinstance(prompt, dict) and "role" in prompt else ""
+            raise TypeError(f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}{hint}")
         return self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Model":

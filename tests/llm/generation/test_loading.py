@@ -221,7 +221,15 @@ def test_a_prompt_past_the_context_is_refused_and_a_reply_ends_there(floats):
         assert len(model.generate(prompt(13), **PLAINLY)) == 3
 
 
-@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[VOCAB]], [[-1]]], ids=str)
+def test_ids_and_settings_may_come_from_numpy(floats):
+    model, ids = ww.load(floats.folder, device="cpu"), torch.tensor([prompt(5)])
+    assert torch.equal(model(ids.numpy().astype("uint16")), model(ids))
+    plain = {"temperature": 1.5, "top_k": 9, "max_new_tokens": 4, "seed": 1}
+    given = {name: torch.tensor(value).numpy()[()] for name, value in plain.items()}
+    assert model.generate(ids, **given) == model.generate(ids, **plain)
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[0.5]], [[True]], [[VOCAB]], [[-1]]], ids=str)
 def test_bad_ids_never_reach_a_kernel(floats, ids):
     with pytest.raises(ValueError, match=r"^input_ids"):
         ww.load(floats.folder, device="cpu")(torch.tensor(ids))

@@ -144,6 +144,8 @@ def test_the_end_of_the_context_cuts_a_reply_off_with_a_warning(saved, device):
         ("x", {"stop_tokens": "</s>"}, TypeError, "a stop token must be a whole number, not '</s>'"),
         ("x", {"max_new_tokens": -1}, ValueError, "max_new_tokens is -1"),
         ("x", {"num_beams": 2}, TypeError, "no setting 'num_beams'; Transformers"),
+        ("x", {"do_sample": False}, TypeError, "no setting 'do_sample'; temperature=0 is greedy"),
+        ([{"role": "user", "content": "x"}], {}, TypeError, "not dict; for a conversation, use model.chat"),
     ],
     ids=lambda value: str(value)[:12],
 )
