@@ -27,7 +27,7 @@ class Request:
     keeps_pages: bool = False  # when it ends, for a later request that is given its holding
     logits: list[Tensor] | None = None  # If this is a list, it gets those that each token was drawn from.
     prefilled: int = 0  # tokens that were not found in the holding
-    ended: bool = False  # Whoever reads the tokens may set this too.
+    ended: bool = False  # Any thread may set this, and none clears it.
 
     @property
     def running(self) -> bool:
@@ -51,6 +51,8 @@ class Engine:
         self._lock = threading.RLock()
         self._steps: dict[tuple[Sampling, int], Step] = {}
         self._flight: _Flight | None = None
+        gpus = [stage.device for stage in network.stages if stage.device.type == "cuda"]
+        self._streams = {device: torch.cuda.current_stream(device) for device in gpus}  # those of the latest call
 
     def forget(self) -> None:
         """Drop all that was made from the weights."""
@@ -64,6 +66,10 @@ class Engine:
         with self._lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
             for stage in self.network.stages if torch._C._is_any_autocast_enabled() else ():
                 stack.enter_context(without_autocast(stage.device))
+            for device, earlier in self._streams.items():
+                if (stream := torch.cuda.current_stream(device)) != earlier:  # A step may still be queued there.
+                    stream.wait_stream(earlier)
+                    self._streams[device] = stream
             yield
 
     def extend(self, holding: Holding, chunk: list[int]) -> Tensor:
@@ -78,8 +84,8 @@ class Engine:
         left = list(requests)
         try:
             while left := self._unfinished(left):
-                with self.running():
-                    advanced = self._advance(left, sampling)
+                with self.running():  # Another thread may have ended one, and taken over its holding, meanwhile.
+                    advanced = [] if any(request.ended for request in left) else self._advance(left, sampling)
                 yield from advanced
         finally:
             for request in left:
@@ -143,6 +149,7 @@ def _take(requests: Sequence[Request], result: Result) -> None:
     for row, (request, token) in enumerate(zip(requests, result.wait(len(requests)), strict=True)):
         request.holding.tokens += request.tokens[len(request.holding.tokens) :]
         request.tokens.append(token)
-        request.ended = token in request.stop_tokens or len(request.tokens) == request.end
+        if token in request.stop_tokens or len(request.tokens) == request.end:
+            request.ended = True
         if request.logits is not None and result.logits is not None:
             request.logits.append(result.logits[row])

@@ -137,6 +137,14 @@ def test_threads_may_share_a_model(floats):
     assert_greedy(floats.twin, [request for requests in results for request in requests])
 
 
+def test_a_request_that_another_thread_ends_during_a_step_stays_ended(floats):
+    model, (request,) = ww.load(floats.folder, device="cpu"), requests_of([prompt(9)], 9)
+    call = model.engine.serve([request], GREEDY)
+    next(call)
+    model.network.head.register_forward_hook(lambda *_: setattr(request, "ended", True))
+    assert len(list(call)) == 1
+
+
 def test_a_call_that_is_dropped_gives_its_pages_back(floats):
     model, requests = ww.load(floats.folder), requests_of([prompt(9), prompt(5)], 9)
     call = model.engine.serve(requests, GREEDY)

@@ -85,6 +85,18 @@ def test_a_stream_of_the_callers_own_serves(four_bit):
     assert_greedy(four_bit.twin, requests)
 
 
+def test_a_call_on_another_stream_waits_for_what_the_call_before_queued(four_bit):
+    model = ww.load(four_bit.folder)
+    served(model, [prompt(9)], 5)  # A capture would wait for every stream.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        served(model, [prompt(9)], 5)
+        torch.cuda._sleep(10**9)
+        queued = torch.cuda.current_stream().record_event()
+    requests = served(model, [prompt(9)], 5)
+    assert queued.query()
+    assert_greedy(four_bit.twin, requests)
+
+
 def test_graphs_for_other_settings_do_not_pile_up(four_bit):
     model, held = ww.load(four_bit.folder), []
     for tenths in range(1, 9):
