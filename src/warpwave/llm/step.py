@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from warpwave.llm.cache import Cache, Holding, Past
 from warpwave.llm.network import Network, moved, summed
 from warpwave.llm.sampling import Sampler, Sampling
+
+_CAPTURING = threading.Lock()  # A process can have one capture at a time, and models may run in several threads.
 
 
 class Result(NamedTuple):
@@ -102,14 +105,28 @@ class Step:
 
 def capture(work: Callable[[], list[Tensor]], device: torch.device) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
     """A graph of `work`, which has not run yet, and the tensors that each replay fills."""
-    graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-    gc.disable()  # To free an old graph now would spoil the capture.
-    try:
-        with torch.cuda.device(device), torch.cuda.graph(graph, None, _stream(device), "thread_local"):
-            return graph, work()
-    finally:
-        if collecting:
-            gc.enable()
+    with _CAPTURING:
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # To free an old graph now would spoil the capture.
+        try:
+            _part_with_workspace(device)
+            with torch.cuda.device(device), torch.cuda.graph(graph, None, _stream(device), "thread_local"):
+                return graph, work()
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def _part_with_workspace(device: torch.device) -> None:
+    """So that the next graph gets a BLAS workspace of its own.
+
+    Newer PyTorch frees the capture stream's workspace along with any graph of that stream, even if the graphs of
+    another model still use it. Here that is done on purpose: the memory stays in the pool of the graph that took it.
+    """
+    spare = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(spare, None, _stream(device), "thread_local"):
+        torch.zeros(1, device=device)
+    del spare
 
 
 @functools.cache
