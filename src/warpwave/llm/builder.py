@@ -42,6 +42,9 @@ class Options:
 
     def __post_init__(self) -> None:
         backends.check_name(self.backend)
+        for name in ("device", "dtype", "cache_dtype"):
+            if getattr(self, name) == "auto":  # as Transformers spells the default
+                object.__setattr__(self, name, None)
         for name in ("context", "cache_tokens", "chunk"):
             value = getattr(self, name)
             if (value is not None or name == "chunk") and (type(value) is not int or value < 1):

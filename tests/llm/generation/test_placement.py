@@ -185,6 +185,7 @@ def test_too_little_memory_is_said_before_any_weight_is_read_and_the_amount_is_e
     [
         ({}, "float16", torch.float16),
         ({}, "float32", torch.bfloat16),
+        ({"device": "auto", "dtype": "auto", "cache_dtype": "auto"}, "float16", torch.float16),
         ({"gpu_split": "20,cpu=200"}, "bfloat16", torch.bfloat16),
         ({"device": "cpu"}, "float16", torch.float32),
         ({"gpu_split": "0,cpu=200"}, "float16", torch.float32),
