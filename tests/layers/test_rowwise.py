@@ -68,7 +68,8 @@ def test_bad_input_is_named(device, backend):
 
 @pytest.mark.gpu
 @pytest.mark.real_buffers
-def test_past_two_billion_elements():
+def test_past_two_billion_elements(request):
+    request.addfinalizer(torch.cuda.empty_cache)  # Other test processes share the card.
     if torch.cuda.mem_get_info()[0] < 14 * 2**30:
         pytest.skip("needs 14 GiB")
     x = torch.zeros(2**19 + 2, 4096, dtype=torch.float16, device="cuda")
