@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warpwave.bench.check import TOLERANCE, refusal, verdict, warned_reasons
 from warpwave.bench.meter import FLUSH_BYTES, Meter, take_turns
-from warpwave.bench.results import Result
+from warpwave.bench.results import FASTEST, Result, fastest_peer
 
 ROTATION_BYTES = FLUSH_BYTES
 LEAST_CALLS = 8  # In a graph, so that starting it counts for little.
@@ -75,6 +75,13 @@ def memory_copies(size: int, device: torch.device) -> dict[str, Entrant]:
         "memcpy": Entrant(False, target.copy_, rotation),
         "kernel": Entrant(False, lambda x: torch.mul(x, 1, out=target), rotation),
     }
+
+
+def copy_rates(meter: Meter, size: int) -> dict[str, Result]:
+    """GB/s, read plus written, of each of `memory_copies` and of the fastest."""
+    timed = race(meter, memory_copies(size, meter.device))
+    results = {name: rate(result, 2 * size / 1e9) for name, result in timed.items()}
+    return results | {FASTEST: fastest_peer(results)}
 
 
 def _call_each(call: Callable[[Any], Tensor], inputs: Sequence[Any]) -> list[Tensor]:

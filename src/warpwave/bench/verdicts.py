@@ -15,3 +15,8 @@ def judge(
     missed = figure is not None and (figure > bound if most else figure < bound)
     verdict = "missed" if missed else "met" if values and len(values) == len(every) else "incomplete"
     return [verdict, f"{bound:.3f}", "-" if figure is None else f"{figure:.3f}", f"{len(values)} of {len(every)}"]
+
+
+def quotient(above: float | None, below: float | None) -> float | None:
+    """None unless both were measured."""
+    return None if above is None or below is None else above / below

@@ -79,8 +79,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    benchmarks = {"attention": _attention, "mods": _mods, "decode": _decode, "matmul": _matmul, "step": _step}
-    return (benchmarks | {"generate": _generate})[args.benchmark](args)
+    benchmarks = {
+        "attention": _attention,
+        "mods": _mods,
+        "decode": _decode,
+        "matmul": _matmul,
+        "generate": _generate,
+        "step": _step,
+    }
+    return benchmarks[args.benchmark](args)
 
 
 def _attention(args: argparse.Namespace) -> int:

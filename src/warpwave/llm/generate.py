@@ -48,7 +48,7 @@ class Settings:
         if unknown := sampling.keys() - {field.name for field in dataclasses.fields(Sampling)}:
             advice = _INSTEAD.get(min(unknown), "Transformers' generate has more samplers")
             raise TypeError(f"generation has no setting {min(unknown)!r}; {advice}")
-        chosen = Sampling(**{name: _plain(value) for name, value in sampling.items() if value is not None})
+        chosen = Sampling(**{name: plain(value) for name, value in sampling.items() if value is not None})
         if _whole("max_new_tokens", max_new_tokens) < 0:
             raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be 0 or more")
         stops = _several(stop)
@@ -125,13 +125,13 @@ def complete(
                 yield request, piece
 
 
-def _plain(given: Any) -> Any:
+def plain(given: Any) -> Any:
     """Python's numbers in place of NumPy's or PyTorch's."""
     return given.tolist() if hasattr(given, "tolist") else given
 
 
 def _several(given: Any) -> list[Any]:
-    given = _plain(given)
+    given = plain(given)
     return [] if given is None else list(given) if isinstance(given, Iterable) and type(given) is not str else [given]
 
 

@@ -92,7 +92,7 @@ class Model(nn.Module):
         return self._ids(prompt)
 
     def _ids(self, prompt: Any) -> Sequence[int]:
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        prompt = generate.plain(prompt)
         if not isinstance(prompt, str | list | tuple):
             hint = "; for a conversation, use model.chat()" if isinstance(prompt, dict) and "role" in prompt else ""
             raise TypeError(f"a prompt must be a string or a list of token ids, not {type(prompt).__name__}{hint}")
@@ -108,7 +108,7 @@ class Model(nn.Module):
 
 def _listed(given: Any) -> tuple[Sequence[Any], bool]:
     """The prompts, and whether they came as a list."""
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = generate.plain(given)
     if isinstance(given, list | tuple) and not any(isinstance(x, Number) or getattr(x, "ndim", 1) == 0 for x in given):
         return given, True
     return [given], False

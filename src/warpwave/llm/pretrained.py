@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from warpwave.llm.sources import explained
+from warpwave.llm.sources import explained, local_folder
 
 # Model families have not agreed on a name for it.
 _ATTENTION_DROPOUTS = (
@@ -23,18 +23,13 @@ _HOLDS_ADAPTER = "{} holds an adapter; give the base model instead"
 
 def locate(model: str) -> str:
     """A folder's absolute path, which a saved adapter can refer to from anywhere, or else the Hub id as it is."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        if (path / "adapter_config.json").is_file():
-            raise ValueError(_HOLDS_ADAPTER.format(model))
-        if not (path / "config.json").is_file():
-            raise ValueError(f"{model} is not a model folder: it has no config.json")
-        return str(path.resolve())
-    if path.is_file():
-        raise ValueError(f"the model must be a folder or a Hub id, but {model} is a file")
-    if not model or model.startswith((".", "~")) or path.is_absolute() or len(path.parts) > 2:
-        raise ValueError(f"model not found: there is no folder {model!r}")
-    return model
+    if (path := local_folder(model, "model")) is None:
+        return model
+    if (path / "adapter_config.json").is_file():
+        raise ValueError(_HOLDS_ADAPTER.format(model))
+    if not (path / "config.json").is_file():
+        raise ValueError(f"{model} is not a model folder: it has no config.json")
+    return str(path.resolve())
 
 
 def load_config(model: str) -> PreTrainedConfig:

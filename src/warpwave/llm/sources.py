@@ -14,20 +14,9 @@ from warpwave.quant.formats.folder import Folder
 
 def folder_at(name: str | os.PathLike[str], what: str, revision: str | None = None) -> Folder:
     """`what` is sought there, and is named in errors. A file on the Hub is downloaded only when it is read."""
-    text = os.fspath(name)
-    path = Path(text).expanduser()
-    if text and path.is_dir():
+    if (path := local_folder(name, what)) is not None:
         return Folder.local(path)
-    if path.is_file():
-        raise ValueError(f"the {what} must be a folder or a Hub id, but {text} is a file")
-    if (
-        not text
-        or not isinstance(name, str)
-        or text.startswith((".", "~"))
-        or path.is_absolute()
-        or len(path.parts) > 2
-    ):
-        raise ValueError(f"{what} not found: there is no folder {text!r}")
+    text = os.fspath(name)
     with explained(f"{what} {text!r} not found as a folder or on the Hub"):
         try:
             return folder_of(text, {"revision": revision})
@@ -35,6 +24,20 @@ def folder_at(name: str | os.PathLike[str], what: str, revision: str | None = No
             if isinstance(file := try_to_load_from_cache(text, f"{what}_config.json", revision=revision), str):
                 return Folder.local(Path(file).parent)
             raise
+
+
+def local_folder(name: str | os.PathLike[str], what: str) -> Path | None:
+    """None if `name` can only be an id on the Hub. Raises ValueError if it can be neither."""
+    text = os.fspath(name)
+    path = Path(text).expanduser()
+    if text and path.is_dir():
+        return path
+    if path.is_file():
+        raise ValueError(f"the {what} must be a folder or a Hub id, but {text} is a file")
+    spelt_as_path = text.startswith((".", "~")) or path.is_absolute() or len(path.parts) > 2
+    if not text or not isinstance(name, str) or spelt_as_path:
+        raise ValueError(f"{what} not found: there is no folder {text!r}")
+    return None
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from warpwave.quant.problem import DTYPES, Problem
 from warpwave.runtime import backends, queues
 
 Product = Callable[[Tensor, Tensor | None, Packed], Tensor]
+_slot: Callable[..., list[Product]] = queues.slots()
 
 
 def multiply(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool) -> Tensor:
@@ -57,12 +58,6 @@ def plan_of(problem: Problem, device: torch.device, backend: str | None) -> Plan
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-@queues.cached
-def _slot(*signature: object) -> list[Product]:
-    """Where the product for one signature is kept; empty at first."""
-    return []
 
 
 def _prepare(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool) -> Product:

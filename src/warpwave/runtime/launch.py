@@ -18,6 +18,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def launch_options(early: bool, **others: int) -> dict[str, int]:
+    """With `early`, for a kernel that waits for the one before it by itself: see `Target.starts_early`."""
+    return {**others, "launch_pdl": True} if early else others
+
+
 class Box(NamedTuple):
     """How the tensor memory accelerator (TMA) sees a buffer."""
 

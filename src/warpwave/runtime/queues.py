@@ -33,6 +33,11 @@ def cached(prepare: _Function) -> _Function:
     return cast(_Function, _caches[-1])
 
 
+def slots() -> Callable[..., list[Any]]:
+    """For one op: a function from a call's signature to where its bound launches are kept, which is empty at first."""
+    return cached(lambda *signature: [])
+
+
 def forget() -> None:
     """Drop every bound launch. Compiled kernels stay in Triton's cache."""
     for cache in _caches:

@@ -11,6 +11,7 @@ from warpwave.attn.cache.problem import FLOAT8
 from warpwave.attn.operands import Divisor
 from warpwave.attn.variant import Array
 from warpwave.layers.layout import Axes, axes
+from warpwave.runtime.launch import launch_options
 from warpwave.runtime.target import Target
 
 
@@ -29,7 +30,7 @@ class StoreSpec:
     early: bool = False  # whether a launch may start while the one before it ends, and wait for that by itself
 
     def options(self) -> dict[str, int]:
-        return {"launch_pdl": True} if self.early else {}
+        return launch_options(self.early)
 
 
 class Scale(NamedTuple):
@@ -76,7 +77,8 @@ class Store(NamedTuple):
         )
         sm = int(target.arch[2:]) if target.takes_ptx else 0
         converts = self.k.dtype == "float8_e4m3fn" and sm >= 89
-        fields = {"cache_unit": unit, "converts": converts, "early": sm >= 90, **(float8._asdict() if float8 else {})}
+        fields = {"cache_unit": unit, "converts": converts, "early": target.starts_early}
+        fields |= float8._asdict() if float8 else {}
         k_strides, v_strides = (Axes(*(stride // (unit or 1) for stride in x))._replace(dim=x[3]) for x in strides)
         spans = (
             sum((n - 1) * step for n, step in zip(*x, strict=True))

@@ -16,8 +16,8 @@ from warpwave.bench.generate.sizes import read_by_step
 from warpwave.bench.generate.subject import Work, release
 from warpwave.bench.generate.targets import IN_TURNS, INT4PACK, LIMIT, OURS, TRANSFORMERS
 from warpwave.bench.meter import meter_of, take_turns
-from warpwave.bench.race import memory_copies, race, rate
-from warpwave.bench.results import FASTEST, Result, Row, fastest_peer
+from warpwave.bench.race import copy_rates
+from warpwave.bench.results import FASTEST, Result, Row
 from warpwave.llm.cache import Holding
 from warpwave.llm.engine import Engine
 
@@ -131,9 +131,7 @@ def _copy_row(device: torch.device) -> Row:
     release()
     size = COPY_BYTES[device.type]
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        timed = race(meter_of(device), memory_copies(size, device))
-    results = {name: rate(result, 2 * size / 1e9) for name, result in timed.items()}
-    results[FASTEST] = fastest_peer(results)
+        results = copy_rates(meter_of(device), size)
     case = {"bytes": size, "device": str(device)}
     return Row("copy", f"{size >> 20} MiB on {device}", case, "bytes moved", "GB/s", results)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from warpwave.bench.results import Row
-from warpwave.bench.verdicts import judge
+from warpwave.bench.verdicts import judge, quotient
 
 OURS, LIMIT, INT4PACK, TRANSFORMERS = "warpwave", "limit", "int4pack", "transformers"
 SCRATCH, IN_TURNS = "peak scratch", "greedy, in turns"
@@ -20,13 +20,13 @@ def verdicts(rows: Sequence[Row]) -> Iterator[list[str]]:
     values = {(row.section, row.measure, name): x.value for row in rows for name, x in row.results.items()}
 
     def over(section: str, measure: str, peer: str) -> float | None:
-        return _ratio(values.get((section, measure, OURS)), values.get((section, measure, peer)))
+        return quotient(values.get((section, measure, OURS)), values.get((section, measure, peer)))
 
     one, many = (values.get(("decode", f"{count} x greedy", OURS)) for count in (1, BATCH))
     speeds = {
         "one sequence, share of the limit": (over("decode", "1 x greedy", LIMIT), 0.62),
         "one sequence, over int4pack and SDPA": (over("decode", IN_TURNS, INT4PACK), 1.25),
-        f"{BATCH} sequences, over one": (_ratio(many, one), 8),
+        f"{BATCH} sequences, over one": (quotient(many, one), 8),
         "a 2k prompt, over Transformers": (over("prompt", "speed", TRANSFORMERS), 1.1),
     }
     for words, (figure, least) in speeds.items():
@@ -41,7 +41,3 @@ def verdicts(rows: Sequence[Row]) -> Iterator[list[str]]:
     }
     for words, (figures, most) in costs.items():
         yield [words, *judge(figures, max, most, most=True)]
-
-
-def _ratio(above: float | None, below: float | None) -> float | None:
-    return None if above is None or below is None else above / below

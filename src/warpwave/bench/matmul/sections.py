@@ -13,8 +13,8 @@ from warpwave.bench.matmul import memory, runners
 from warpwave.bench.matmul.cases import Matrix, Shape, run_error
 from warpwave.bench.matmul.runners import DENSE, OURS, Runner
 from warpwave.bench.meter import Meter
-from warpwave.bench.race import Entrant, Rotation, memory_copies, race, rate, rotation_length
-from warpwave.bench.results import FASTEST, Result, Row, fastest_peer
+from warpwave.bench.race import Entrant, Rotation, copy_rates, race, rotation_length
+from warpwave.bench.results import Result, Row
 from warpwave.quant import execute
 
 MANY_ROWS = 512  # From here a product is bound by arithmetic, and takes far longer than starting a graph.
@@ -35,9 +35,7 @@ class MatmulBench:
         return runners.ours(self.backends) | {name: runners.PEERS[name] for name in self.peers}
 
     def copy(self) -> Iterator[Row]:
-        timed = race(self.meter, memory_copies(self.copy_bytes, self.meter.device))
-        results = {name: rate(result, 2 * self.copy_bytes / 1e9) for name, result in timed.items()}
-        results[FASTEST] = fastest_peer(results)
+        results = copy_rates(self.meter, self.copy_bytes)
         yield Row("copy", f"{self.copy_bytes >> 20} MiB", {"bytes": self.copy_bytes}, "bytes moved", "GB/s", results)
 
     def speed(self) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from functools import partial
 from warpwave.bench.matmul.cases import MODELS, Shape, shapes_of
 from warpwave.bench.matmul.runners import ACT_ORDER, DENSE, OURS
 from warpwave.bench.results import FASTEST, Row
-from warpwave.bench.verdicts import judge
+from warpwave.bench.verdicts import judge, quotient
 
 LARGE_BYTES = 50_000_000
 FOUR_BIT = "fastest 4-bit"
@@ -85,23 +85,19 @@ def _peer_times(peer: str, row: Row) -> dict[str, float]:
 
 
 def _over(peer: str, row: Row) -> float | None:
-    return _ratio(min(_peer_times(peer, row).values(), default=None), row.results[OURS].value)
+    return quotient(min(_peer_times(peer, row).values(), default=None), row.results[OURS].value)
 
 
 def _act_order(row: Row) -> float | None:
-    return _ratio(row.results[OURS].value, row.results[ACT_ORDER].value)
+    return quotient(row.results[OURS].value, row.results[ACT_ORDER].value)
 
 
 def _of_copy(copy: float | None, row: Row) -> float | None:
-    return _ratio(_ratio(row.case["bytes"] / 1e3, row.results[OURS].value), copy)
+    return quotient(quotient(row.case["bytes"] / 1e3, row.results[OURS].value), copy)
 
 
 def _copy_rate(rows: Sequence[Row]) -> float | None:
     return next((row.results[FASTEST].value for row in rows if row.section == "copy"), None)
-
-
-def _ratio(above: float | None, below: float | None) -> float | None:
-    return None if above is None or below is None else above / below
 
 
 def _cell(value: float | None, form: str) -> str:

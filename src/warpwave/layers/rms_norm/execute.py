@@ -10,6 +10,7 @@ from warpwave.layers.rms_norm import reference
 from warpwave.runtime import backends, queues
 
 Norm = Callable[[Tensor, Tensor | None, Tensor, float], tuple[Tensor, Tensor]]
+_slot: Callable[..., list[Norm]] = queues.slots()
 
 
 def rms_norm(
@@ -20,12 +21,6 @@ def rms_norm(
     if not known:
         known.append(_prepare(x, residual, weight, eps, backend))
     return known[0](x, residual, weight, eps)
-
-
-@queues.cached
-def _slot(*signature: object) -> list[Norm]:
-    """Where the norm for one signature is kept; empty at first."""
-    return []
 
 
 def _prepare(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, backend: str | None) -> Norm:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from warpwave.runtime.launch import Launch
+from warpwave.runtime.launch import Launch, launch_options
 from warpwave.runtime.target import Target
 
 MOST_WIDTH = 2**15
@@ -27,7 +27,7 @@ def launch(tokens: int, heads: int, width: int, stride: int, eps: float, target:
     padded, unit = triton.next_power_of_2(width), 1 if stride % 8 else 8
     spec = Spec(width, padded, max(_FEWEST_VALUES // padded, 1), unit, target.starts_early)
     warps = min(max(spec.rows * padded // (16 * target.wave_size), 4), 1024 // target.wave_size)
-    options = {"num_warps": warps} | ({"launch_pdl": True} if spec.early else {})
+    options = launch_options(spec.early, num_warps=warps)
     grid = triton.cdiv(tokens * heads, spec.rows)
     return Launch(rms_norm, grid, (tokens * heads, heads, stride // unit, eps), spec, options)
 

@@ -12,6 +12,7 @@ from warpwave.layers.rows import may_read_values
 from warpwave.runtime import backends, queues
 
 Rotation = Callable[[Tensor, Tensor, Tensor, Tensor, Extents, Setting], tuple[Tensor, Tensor]]
+_slot: Callable[..., list[Rotation]] = queues.slots()
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> tuple[Tensor, Tensor]:
@@ -39,12 +40,6 @@ def validate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, s
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)}"
         raise ValueError(f"{shapes} and their sequences do not fit each other in layout {setting.layout!r}")
     problem.check_tables(cos, sin, q.shape[-1], q.device)
-
-
-@queues.cached
-def _slot(*signature: object) -> list[Rotation]:
-    """Where the rotation for one signature is kept; empty at first."""
-    return []
 
 
 def _prepare(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> Rotation:

@@ -10,6 +10,7 @@ from warpwave.layers.swiglu import reference
 from warpwave.runtime import backends, queues
 
 Activation = Callable[[Tensor], Tensor]
+_slot: Callable[..., list[Activation]] = queues.slots()
 
 
 def swiglu(x: Tensor, backend: str | None = None) -> Tensor:
@@ -18,12 +19,6 @@ def swiglu(x: Tensor, backend: str | None = None) -> Tensor:
     if not known:
         known.append(_prepare(x, backend))
     return known[0](x)
-
-
-@queues.cached
-def _slot(*signature: object) -> list[Activation]:
-    """Where the activation for one signature is kept; empty at first."""
-    return []
 
 
 def _prepare(x: Tensor, backend: str | None) -> Activation:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from warpwave.runtime.launch import Launch
+from warpwave.runtime.launch import Launch, launch_options
 from warpwave.runtime.target import Target
 
 _COLUMNS = tl.constexpr(1024)
@@ -21,7 +21,7 @@ class Spec:
 def launch(rows: int, width: int, target: Target) -> Launch:
     """`width` is that of the result."""
     spec = Spec(1 if width % 8 else 8, target.starts_early)
-    options = {"num_warps": 128 // target.wave_size} | ({"launch_pdl": True} if spec.early else {})
+    options = launch_options(spec.early, num_warps=128 // target.wave_size)
     return Launch(swiglu, rows * triton.cdiv(width, _COLUMNS.value), (width // spec.unit,), spec, options)
 
 

@@ -8,8 +8,8 @@ from warpwave.quant.hopper.matrix import hopper_quant_matrix
 from warpwave.quant.hopper.vector import hopper_quant_vector
 from warpwave.quant.plan import Plan
 from warpwave.quant.problem import BLOCK, STRIP, cdiv
-from warpwave.quant.shared.operands import Sizes, Spec, options
-from warpwave.runtime.launch import Box, Launch, contiguous_strides
+from warpwave.quant.shared.operands import Sizes, Spec
+from warpwave.runtime.launch import Box, Launch, contiguous_strides, launch_options
 
 _LOADER_REGISTERS = 32
 
@@ -22,7 +22,8 @@ def _vector(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
     warps = plan.tiles.warps
     width = max(1 << (sizes.blocks * BLOCK - 1).bit_length(), spec.depth * BLOCK, 256 * warps)
     spec = dataclasses.replace(spec, width=width)
-    chosen = options(True, num_warps=warps, maxnreg=160 if width <= 2**14 else 255)  # Small kernels fit beside it.
+    registers = 160 if width <= 2**14 else 255  # Small kernels fit beside it.
+    chosen = launch_options(True, num_warps=warps, maxnreg=registers)
     return Launch(hopper_quant_vector, min(sizes.strips, plan.target.units), (sizes,), spec, chosen)
 
 
@@ -37,7 +38,7 @@ def _matrix(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
     # A small tile leaves half of the registers for another program: the next launch's, which fills its ring.
     mean = 80 if spec.rows * spec.outputs <= 64 * 128 else 168
     spec = dataclasses.replace(spec, registers=(3 * mean - _LOADER_REGISTERS) // 16 * 8)
-    chosen = options(True, num_warps=4, maxnreg=mean)
+    chosen = launch_options(True, num_warps=4, maxnreg=mean)
     return Launch(hopper_quant_matrix, _programs(sizes.tiles, plan), (sizes,), spec, chosen, boxes)
 
 

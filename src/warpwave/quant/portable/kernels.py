@@ -12,8 +12,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from warpwave.quant.plan import Plan
 from warpwave.quant.problem import BLOCK, LANES
 from warpwave.quant.shared import codes, work
-from warpwave.quant.shared.operands import Sizes, Spec, options
-from warpwave.runtime.launch import Launch
+from warpwave.quant.shared.operands import Sizes, Spec
+from warpwave.runtime.launch import Launch, launch_options
 
 
 @triton.jit
@@ -116,5 +116,5 @@ def product(plan: Plan, spec: Spec, sizes: Sizes) -> Launch:
     gathers = not spec.group_size or (spec.group_size % LANES and spec.group_size != 16)
     if gathers and spec.stages * spec.outputs * BLOCK * 4 >= plan.target.shared_bytes:
         spec = dataclasses.replace(spec, stages=1)
-    chosen = options(spec.early, num_warps=plan.tiles.warps, num_stages=spec.stages)
+    chosen = launch_options(spec.early, num_warps=plan.tiles.warps, num_stages=spec.stages)
     return Launch(kernel, sizes.tiles, (sizes,), spec, chosen)

@@ -40,10 +40,6 @@ class Sizes(NamedTuple):
         return self.splits * self.row_tiles * self.output_tiles
 
 
-def options(early: bool, **others: int) -> dict[str, int]:
-    return {**others, "launch_pdl": True} if early else others
-
-
 def describe(problem: Problem, plan: Plan, stride: int) -> tuple[Spec, Sizes]:
     """`stride` is between the rows of x."""
     packing, tiles, target = problem.packing, plan.tiles, plan.target

@@ -9,8 +9,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from warpwave.quant.plan import Plan
 from warpwave.quant.problem import STRIP, Problem, cdiv
 from warpwave.quant.shared import codes, work
-from warpwave.quant.shared.operands import Sizes, Spec, describe, options
-from warpwave.runtime.launch import Launch
+from warpwave.quant.shared.operands import Sizes, Spec, describe
+from warpwave.runtime.launch import Launch, launch_options
 
 _REORDERED = 1024
 _MOST_SHARED_BYTES = 2**16
@@ -96,12 +96,12 @@ def reorder(problem: Problem, plan: Plan, stride: int) -> Launch:
     parts = cdiv(inputs, part)
     grid = parts * min(problem.rows, cdiv(target.units * 32 // warps, parts))
     spec = dataclasses.replace(_plain(spec), outputs=part, width=width)
-    return Launch(quant_reorder, grid, (sizes,), spec, options(spec.early, num_warps=warps, num_stages=1))
+    return Launch(quant_reorder, grid, (sizes,), spec, launch_options(spec.early, num_warps=warps, num_stages=1))
 
 
 def add(spec: Spec, sizes: Sizes) -> Launch:
     grid = sizes.rows * cdiv(sizes.outputs * spec.unit, _ADDED.value)
-    return Launch(quant_add, grid, (sizes,), _plain(spec), options(spec.early, num_warps=4, num_stages=1))
+    return Launch(quant_add, grid, (sizes,), _plain(spec), launch_options(spec.early, num_warps=4, num_stages=1))
 
 
 def unpack(spec: Spec, sizes: Sizes, strips: range, blocks: range) -> Launch:
