@@ -1,18 +1,23 @@
-"""Reading training text from a file, however it was saved."""
+"""Reading text, or records of JSON, from a file of any size, however it was saved."""
 
+import codecs
+import itertools
 import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+_BLOCK = 1 << 18  # bytes read at a time
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # Files joined with `cat` have byte-order marks in the middle.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _DECODER = json.JSONDecoder(strict=False)  # Allows a literal tab inside a string.
+_LONGEST_WORD = 16  # of JSON, such as -Infinity or a pair of \u escapes
+_SAVED_AS = "the data must be text or JSONL, saved as UTF-8"
 
 
 def read_documents(path: str | os.PathLike[str]) -> list[str]:
@@ -22,55 +27,118 @@ def read_documents(path: str | os.PathLike[str]) -> list[str]:
     Raises ValueError, with the line's number, for a file that cannot be decoded or parsed or that holds no text.
     """
     path = Path(path)
-    text = _unix_lines(_decode(path.read_bytes(), path))
-    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(text):
-        documents = [_text_of(record, f"{path}, line {line}") for line, record in _records(text, path)]
-    else:
-        documents = [text.strip("\n")]
+    with path.open("rb") as file:
+        is_json, pieces = stream(file, path)
+        if is_json:
+            documents = [_text_of(record, f"{path}, line {line}") for line, record in records(pieces, path)]
+        else:
+            documents = ["".join(pieces)]
     documents = [document for document in documents if document.strip()]
     if not documents:
         raise ValueError(f"{path} is empty: it has no text")
     return documents
 
 
-def _decode(data: bytes, path: Path) -> str:
-    encoding = json.detect_encoding(data)  # Tells UTF-8, 16 and 32 apart, with or without a byte-order mark.
+def stream(file: BinaryIO, path: Path) -> tuple[bool, Iterator[str]]:
+    """Whether the file is JSON, and its text in pieces. Plain text comes without the line ends at its two ends."""
+    pieces, head = _with_unix_lines(_decoded(file, path)), ""
+    while len(head.lstrip()) < 4096 and (piece := next(pieces, None)) is not None:
+        head += piece
+    if path.suffix.lower() in _JSON_SUFFIXES or _JSON_START.match(head):
+        return True, itertools.chain([head], pieces)
+    return False, _carrying("\n", itertools.chain([head.lstrip("\n")], pieces)) if head.strip() else iter(())
+
+
+def records(pieces: Iterator[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """Each top-level JSON value, or each item of a top-level array, with the line on which it starts."""
+    text, position, ended = "", 0, False
+    line, last_line, in_array = 1, 1, False  # `line` is that of `position`.
+    while True:
+        gap = _BETWEEN_RECORDS.match(text, position)
+        assert gap is not None
+        line, position = line + gap.group().count("\n"), gap.end()
+        if position < len(text):
+            last_line = line
+            if text[position] == ("]" if in_array else "["):
+                in_array, position = not in_array, position + 1
+                continue
+            if found := _value(text, position, ended, f"{path}, line {line}"):
+                yield line, found[0]
+                line, position = line + text.count("\n", position, found[1]), found[1]
+                continue
+        elif ended:
+            break
+        # Doubling what is held keeps the time for a long record linear.
+        more = list(itertools.islice(pieces, (len(text) - position) // _BLOCK + 1))
+        text, position, ended = "".join([text[position:], *more]), 0, not more
+    if in_array:
+        raise ValueError(f"{path}, line {last_line}: the file ends before its JSON array is closed")
+
+
+def checked_text(text: Any, what: str) -> str:
+    """A string from a record, with its line ends as "\\n". An error starts with `what`."""
+    if not isinstance(text, str):
+        raise ValueError(f"{what} must be a string, got {json.dumps(text, default=repr)[:40]}")
+    if half := _SURROGATE.search(text):
+        raise ValueError(f"{what} has half of a surrogate pair, {json.dumps(half.group())}")
+    return _unix_lines(text)
+
+
+def _value(text: str, position: int, ended: bool, where: str) -> tuple[Any, int] | None:
+    """The JSON value at `position` and its end, or None if text that is not yet read could change the answer."""
+    settled = len(text) if ended else len(text) - _LONGEST_WORD
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise ValueError(
-            f"{path}, line {line}: cannot decode byte 0x{error.object[error.start]:02x} as {error.encoding.upper()}; "
-            "the data must be text or JSONL, saved as UTF-8"
-        ) from None
-    # Almost any bytes are valid UTF-16, so decoding alone does not show that this is text.
-    sample = text[:4096]
-    unreadable = sum(unicodedata.category(char) in ("Cc", "Cn", "Co") and not char.isspace() for char in sample)
-    if "\0" in text or unreadable > len(sample) / 10:
-        raise ValueError(f"cannot decode {path}: it holds binary data; the data must be text or JSONL, saved as UTF-8")
-    return text
+        record, end = _DECODER.raw_decode(text, position)
+    except json.JSONDecodeError as error:
+        if not ended and (error.pos > settled or error.msg.startswith("Unterminated string")):
+            return None
+        reason = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ValueError(f"{where}: not valid JSON ({reason})") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where}: not valid JSON ({error})") from None
+    return (record, end) if end <= settled else None
+
+
+def _decoded(file: BinaryIO, path: Path) -> Iterator[str]:
+    data = file.read(max(_BLOCK, 4))
+    # This tells UTF-8, 16 and 32 apart, with or without a byte-order mark.
+    decoder = codecs.getincrementaldecoder(json.detect_encoding(data))()
+    line, first = 1, True
+    while True:
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            byte = f"byte 0x{error.object[error.start]:02x} as {error.encoding.upper()}"
+            raise ValueError(f"{path}, line {line}: cannot decode {byte}; {_SAVED_AS}") from None
+        # Almost any bytes are valid UTF-16, so decoding alone does not show that this is text.
+        sample = text[:4096] if first else ""
+        unreadable = sum(unicodedata.category(char) in ("Cc", "Cn", "Co") and not char.isspace() for char in sample)
+        if "\0" in text or unreadable > len(sample) / 10:
+            line += text.count("\n", 0, max(text.find("\0"), 0))
+            raise ValueError(f"cannot decode {path}: it holds binary data at line {line}; {_SAVED_AS}")
+        if not data:
+            return
+        yield text
+        data, line, first = file.read(_BLOCK), line + text.count("\n"), False
+
+
+def _carrying(char: str, pieces: Iterable[str]) -> Iterator[str]:
+    """The same text, with any run of `char` that ends a piece moved to the next, and left out at the very end."""
+    carried = ""
+    for piece in pieces:
+        piece = carried + piece
+        kept = piece.rstrip(char)
+        carried = piece[len(kept) :]
+        yield kept
+
+
+def _with_unix_lines(pieces: Iterable[str]) -> Iterator[str]:
+    return map(_unix_lines, _carrying("\r", pieces))
 
 
 def _unix_lines(text: str) -> str:
-    return re.sub(r"\r+\n|\r", "\n", text)
-
-
-def _records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level JSON value, or each item of a top-level array, with the line on which it starts."""
-    line, counted, position, in_array = 1, 0, 0, False
-    while (gap := _BETWEEN_RECORDS.match(text, position)) and (position := gap.end()) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        if text[position] == ("]" if in_array else "["):
-            in_array, position = not in_array, position + 1
-            continue
-        try:
-            record, position = _DECODER.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            reason = error.msg.removesuffix(" at").removesuffix(" starting") if hasattr(error, "msg") else error
-            raise ValueError(f"{path}, line {line}: not valid JSON ({reason})") from None
-        yield line, record
-    if in_array:
-        raise ValueError(f"{path}, line {line}: the file ends before its JSON array is closed")
+    return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
 
 
 def _text_of(record: Any, where: str) -> str:
@@ -80,8 +148,4 @@ def _text_of(record: Any, where: str) -> str:
         if key is None:
             raise ValueError(f'{where}: the record has no "text" field, only {json.dumps(list(record))[:200]}')
         text = record[key]
-    if not isinstance(text, str):
-        raise ValueError(f"{where}: the text must be a string, got {json.dumps(text)[:40]}")
-    if half := _SURROGATE.search(text):
-        raise ValueError(f"{where}: the text has half of a surrogate pair, {json.dumps(half.group())}")
-    return _unix_lines(text)
+    return checked_text(text, f"{where}: the text")

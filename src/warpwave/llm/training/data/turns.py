@@ -1,0 +1,117 @@
+"""Writing out a conversation with a model's chat template, and finding the answers in what was written.
+
+Few templates mark their answers. So each answer is taken to be what the template adds to the prompt that the model
+would be given for it, up to the token that ends the turn.
+"""
+
+import datetime
+import os
+import re
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from warpwave.llm.sources import explained
+from warpwave.llm.training.data.shapes import Chat, Message
+
+_ASKED, _ANSWERED = "probe-asked", "probe-answered"
+# Some templates write today's date, and a run that is resumed tomorrow must see the same tokens.
+_TODAY = datetime.datetime(2026, 1, 1)
+_HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
+
+
+class Marked(NamedTuple):
+    text: str
+    answers: list[tuple[int, int]]  # half-open ranges of characters
+
+
+class Writer:
+    """`stops` are the tokens, as text, at which the model's generation ends."""
+
+    def __init__(self, tokenizer: Any, stops: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        asked = [{"role": "user", "content": _ASKED}]
+        answered = [*asked, {"role": "assistant", "content": _ANSWERED}]
+        before, found, after = self._text(answered).partition(_ANSWERED)
+        if not found or _ASKED not in before:
+            raise ValueError("the model's chat template leaves out the messages that it is given")
+        self._prompts = self._text(asked, to_reply=True) != self._text(asked)
+
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        ends = [after.index(token) + len(token) for token in added if token in after]
+        self._trailer, self._closing = "", ""  # What follows the token that ends a turn; that token, if not written.
+        if ends:
+            self._trailer = after[min(ends) :]
+        else:  # Such a model stops at the next turn's first token, or else must learn to end the text.
+            following = self._text([*answered, *asked]).partition(_ANSWERED + after)[2]
+            self._closing = next(filter(following.startswith, sorted(stops)), tokenizer.eos_token or "")
+
+    def write(self, chat: Chat, note: Callable[[str], None]) -> list[Marked]:
+        """One text, unless the template rewrites a turn once others follow it: that turn then ends a text of its own.
+
+        So every answer is learnt as the model would write it, after the very prompt that it would see.
+        """
+        texts: list[Marked] = []
+        for index in reversed(chat.answers):
+            text, start = self._turn(chat, index)
+            if texts and texts[-1].text.startswith(text):
+                closed = texts[-1].text.startswith(self._closing, len(text))
+                texts[-1].answers.insert(0, (start, len(text) + closed * len(self._closing)))
+            else:
+                texts.append(Marked(text + self._closing, [(start, len(text + self._closing))]))
+        if len(texts) > 1:
+            note("conversations split into several examples, since the chat template rewrites earlier turns")
+        written = _squeezed("".join(text for text, _ in texts))
+        learnt = [x for i, x in enumerate(chat.messages[: chat.answers[-1] + 1]) if i in chat.answers or _is_prompt(x)]
+        given = [message.get(key) for message in learnt for key in ("content", "reasoning_content", "thinking")]
+        if any(isinstance(text, str) and _squeezed(text) not in written for text in given + _names(chat.tools)):
+            note("conversations of which the chat template leaves out some text, reasoning or tools")
+        return texts[::-1]
+
+    def _turn(self, chat: Chat, index: int) -> tuple[str, int]:
+        """The conversation up to the end of that message, and where the model's part of it starts."""
+        earlier, message = chat.messages[:index], chat.messages[index]
+        whole = self._text([*earlier, message], chat.tools)
+        prompt = self._text(earlier, chat.tools, to_reply=True)
+        start = len(prompt)
+        if not (self._prompts and whole.startswith(prompt)):
+            probe = self._text([*earlier, {"role": "assistant", "content": _ANSWERED}], chat.tools)
+            start = len(os.path.commonprefix([whole, probe.rpartition(_ANSWERED)[0]]))
+        text = whole.removesuffix(self._trailer)
+        if any(name not in text[start:] for name in _names(message.get("tool_calls"))):
+            raise ValueError(f"message {index + 1} calls a tool, and the model's chat template does not write that")
+        if not 0 < start < len(text):
+            raise ValueError(f"cannot find message {index + 1} in what the model's chat template writes")
+        return text, start
+
+    def _text(self, messages: list[Message], tools: list[Any] | None = None, to_reply: bool = False) -> str:
+        with explained("the model's chat template refuses the conversation"):
+            return self._tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=to_reply, tokenize=False, strftime_now=_TODAY.strftime
+            )
+
+
+def under_headings(chat: Chat, end: str) -> Marked:
+    """An instruction, for a model with no chat template. `end` closes each answer."""
+    text, answers = "", []
+    for index, message in enumerate(chat.messages[: chat.answers[-1] + 1]):
+        text += "\n\n" * bool(text) + _HEADINGS[message["role"]]
+        start = len(text)
+        text += message["content"] + end * (message["role"] == "assistant")
+        if index in chat.answers:
+            answers.append((start, len(text)))
+    return Marked(text, answers)
+
+
+def _is_prompt(message: Message) -> bool:
+    return message["role"] in ("system", "user")
+
+
+def _names(tools: list[Any] | None) -> list[Any]:
+    """Of tools, or of calls to them."""
+    functions = (tool.get("function", tool) for tool in tools or () if isinstance(tool, dict))
+    return [function.get("name") for function in functions if isinstance(function, dict)]
+
+
+def _squeezed(text: str) -> str:
+    """Without what templates are free to change."""
+    return re.sub(r"\s+|</?think>", "", text)
