@@ -6,7 +6,7 @@ import pytest
 
 from tests.llm.tiny import save_model, sentences
 from warpwave.cli.main import main
-from warpwave.llm import demo
+from warpwave.llm.training import demo
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.llm.tiny import save_model, sentences
-from warpwave.llm import adapter, packing, pretrained
+from warpwave.llm import packing
 from warpwave.llm.finetune import finetune
 from warpwave.llm.settings import Settings
+from warpwave.llm.training import adapter, pretrained
 
 QUICK = Settings(steps=6, length=64, batch=2, learning_rate=1e-2, rank=4)
 

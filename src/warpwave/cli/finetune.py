@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output == "":  # As from an unset shell variable: the default folder may hold another adapter.
         raise ValueError("--output is empty; name a folder")
     if args.model is None:
-        from warpwave.llm import demo
+        from warpwave.llm.training import demo
 
         model, documents, defaults, output = demo.MODEL, demo.documents(), demo.SETTINGS, "demo-adapter"
     elif args.data is None:

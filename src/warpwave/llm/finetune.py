@@ -14,11 +14,12 @@ from peft import PeftModel
 from transformers import PreTrainedConfig
 
 from warpwave.compat.transformers import register, watch
-from warpwave.llm import adapter, packing, pretrained
-from warpwave.llm.isolation import check_isolation
+from warpwave.llm import packing
 from warpwave.llm.packing import Batch, count_tokens
-from warpwave.llm.report import Report, peak_memory
 from warpwave.llm.settings import DEFAULT_LENGTH, Settings
+from warpwave.llm.training import adapter, pretrained
+from warpwave.llm.training.isolation import check_isolation
+from warpwave.llm.training.report import Report, peak_memory
 from warpwave.quant.linear import QuantLinear
 
 _HELD_OUT_BATCHES = 8
