@@ -18,7 +18,7 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=64, width=16))
 
 
-@pytest.mark.parametrize("benchmark_name", ["attention", "mods", "decode", "matmul", "step"])
+@pytest.mark.parametrize("benchmark_name", ["attention", "mods", "decode", "matmul", "step", "finetune"])
 def test_with_no_gpu_it_says_so_in_one_line(monkeypatch, capsys, tmp_path, benchmark_name):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", benchmark_name, "--output", str(tmp_path / "out")]) == 1

@@ -5,24 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import peft
 import torch
 import transformers
 
+from warpwave.bench.lora import LEARNING_RATE, LLAMA_3_8B, LOSS_TOLERANCE, adapted, config_of, loss_of, versions
 from warpwave.bench.meter import Meter, take_turns
 from warpwave.bench.results import Result, Row
 from warpwave.compat.transformers import register, watch
 
-LLAMA_3_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0},
-}
-PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-LOSS_TOLERANCE = 0.005
 # Random weights give much the same loss whatever attention does, so the gradients are compared too.
 # Rounding grows through 32 layers of bf16, hence the wide limit; a wrong attention is off by about 1.
 GRADIENT_TOLERANCE = 0.5
@@ -48,7 +38,7 @@ def step_rows(meter: Meter, layers: int, tokens: int, shape: Mapping[str, Any] =
 
     def row(measure: str, unit: str, values: Mapping[str, float]) -> Row:
         case = {"dim": trainer.model.config.head_dim, "layers": layers, "tokens": tokens, "dtype": "bfloat16"}
-        case.update(transformers=transformers.__version__, peft=peft.__version__)
+        case.update(versions())
         measured = {name: replace(result, value=values.get(name)) for name, result in results.items()}
         return Row("step", f"{layers} layers, {tokens} tokens", case, measure, unit, measured)
 
@@ -70,25 +60,21 @@ class Trainer:
     def __init__(self, device: torch.device, layers: int, tokens: int, shape: Mapping[str, Any]) -> None:
         register()
         torch.manual_seed(0)
-        config = transformers.LlamaConfig(num_hidden_layers=layers, max_position_embeddings=tokens, **shape)
+        config = config_of(layers, tokens, shape)
         with device:  # Initialising eight billion weights on the CPU would take minutes.
             self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-            self.adapted = peft.get_peft_model(self.model, peft.LoraConfig(r=16, target_modules=PROJECTIONS)).train()
+            self.adapted = adapted(self.model)
             self.ids = torch.randint(config.vocab_size, (1, tokens))
         self.weights = [weight for weight in self.adapted.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(self.weights, lr=1e-5)
+        self.optimizer = torch.optim.AdamW(self.weights, lr=LEARNING_RATE)
 
     def probe(self, implementation: str) -> tuple[float, torch.Tensor]:
         """The loss and the adapters' gradients, flattened. The weights are left as they are."""
         self.model.set_attn_implementation(implementation)
-        loss = self._loss()
+        loss = loss_of(self.adapted, self.ids)
         return loss.item(), torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, self.weights)])
 
     def step(self) -> None:
-        self._loss().backward()
+        loss_of(self.adapted, self.ids).backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-
-    def _loss(self) -> torch.Tensor:
-        return self.adapted(input_ids=self.ids, labels=self.ids, use_cache=False).loss

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from warpwave.bench.decode import targets as decode
+from warpwave.bench.finetune import targets as finetune
 from warpwave.bench.generate import targets as generate
 from warpwave.bench.matmul import targets as matmul
 from warpwave.bench.results import Report, Result, Row, higher_is_better
@@ -71,6 +72,8 @@ def summary(report: Report) -> str:
         lines += _table(TARGETS_TITLE, matmul.COLUMNS, matmul.verdicts(report.rows), 2)
     if report.benchmark == "generate":
         lines += _table(TARGETS_TITLE, generate.COLUMNS, generate.verdicts(report.rows), 2)
+    if report.benchmark == "finetune":
+        lines += _table(TARGETS_TITLE, finetune.COLUMNS, finetune.verdicts(report.rows), 2)
     return "\n".join(lines)
 
 

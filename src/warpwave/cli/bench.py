@@ -16,6 +16,7 @@ DECODE_SECTIONS = ("peers", "copy", "pages", "uneven", "float8", "prefill")
 MATMUL = {"only": ("copy", "speed", "memory"), "models": ("8b", "70b"), "peers": ("int4pack", "gemlite", "bf16")}
 QUICK_MATMUL = {"only": ("copy", "speed"), "models": ("8b",), "peers": ("int4pack", "bf16")}
 GENERATE = {"only": ("memory", "decode", "prompt", "first-token"), "peers": ("int4pack", "transformers")}
+FINETUNE_SECTIONS = ("peers", "capped")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -77,6 +78,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
     option("--tokens", 8192, "the length of the sequence", type=_at_least(64), metavar="N")
 
+    option = benchmark("finetune", "LoRA on a patched Llama-3-8B shape: beside its peers, and with memory capped")
+    option("--only", FINETUNE_SECTIONS, "the sections to run", choices=FINETUNE_SECTIONS, metavar="SECTION")
+    option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
+    option("--tokens", 8192, "the length on a bf16 base; twice that at 4 bits", type=_at_least(64), metavar="N")
+
 
 def run(args: argparse.Namespace) -> int:
     benchmarks = {
@@ -86,6 +92,7 @@ def run(args: argparse.Namespace) -> int:
         "matmul": _matmul,
         "generate": _generate,
         "step": _step,
+        "finetune": _finetune,
     }
     return benchmarks[args.benchmark](args)
 
@@ -191,6 +198,18 @@ def _step(args: argparse.Namespace) -> int:
 
     sections = {"step": partial(step_rows, meter, args.layers, args.tokens)}
     return record("step", _command(args, "layers", "tokens"), sections, meter.device, args.output)
+
+
+def _finetune(args: argparse.Namespace) -> int:
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+
+    meter = Meter()  # Before Transformers takes seconds to import.
+    from warpwave.bench.finetune.sections import FinetuneBench
+
+    bench = FinetuneBench(meter, args.layers, args.tokens)
+    sections = {name: getattr(bench, name) for name in args.only}
+    return record("finetune", _command(args, "only", "layers", "tokens"), sections, meter.device, args.output)
 
 
 def _backends(args: argparse.Namespace) -> list[str]:

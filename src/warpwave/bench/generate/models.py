@@ -38,6 +38,10 @@ class RandomWeights:
         # Attention is sharp enough to matter, and no layer outweighs the stream, which would amplify rounding.
         self._gains = {"q_proj": 3.0} | dict.fromkeys(["o_proj", "down_proj"], shape.layers**-0.5)
 
+    def gain(self, name: str) -> float:
+        """The size of a projection's outputs, over that of its inputs."""
+        return self._gains.get(name.rpartition(".")[2], 1)
+
     def nbytes(self, name: str, shape: Shape, dtype: torch.dtype) -> int:
         weights = math.prod(shape)
         return weights // 2 + 4 * weights // GROUP if name.endswith("_proj") else weights * dtype.itemsize
@@ -59,7 +63,7 @@ class RandomWeights:
             torch.empty(x, dtype=torch.int32, device=device) for x in (packing.words_shape, packing.pairs_shape)
         )
         words.view(torch.uint8).random_(generator=generator)
-        mean = self._gains.get(name.rpartition(".")[2], 1) / (_CODE_DEVIATION * math.sqrt(inputs))
+        mean = self.gain(name) / (_CODE_DEVIATION * math.sqrt(inputs))
         scales = torch.empty_like(zeros, dtype=torch.bfloat16).uniform_(mean / 2, mean * 1.5, generator=generator)
         pairs = scales.float().view(torch.int32) | zeros.random_(7, 9, generator=generator)
         return QuantLinear(Packed(words, pairs, None, None, packing), backend=backend)
