@@ -188,7 +188,8 @@ def test_the_backend_is_the_one_asked_for(device, ints, monkeypatch, requested, 
     pytest.importorskip("triton")
     monkeypatch.setenv("WARPWAVE_BACKEND", limit)
     queue, kernels = queues.queue_of(torch.empty(0, device=device).device), []
-    monkeypatch.setattr(queue, "bind", lambda launch: lambda *buffers: kernels.append(launch.kernel.__name__))
+    # On the class: undone on the instance, it would leave a bound method there that hides later patches.
+    monkeypatch.setattr(type(queue), "bind", lambda _, launch: lambda *buffers: kernels.append(launch.kernel.__name__))
     monkeypatch.setattr(reference, "rotate", lambda *args: kernels.append("reference"))
     for seqs in (None, ww.Sequences(lengths=ints([20]))):
         ours(*random_qkv(device)[:2], *tables(33, 16, device), backend=requested, seqs=seqs)
