@@ -33,6 +33,8 @@ class Split:
                     self._hold(index)
                     room -= size
                 shortest = min(shortest, (size, index))
+            if room < 2:
+                break
 
         longest = store.longest_text
         if room > wanted // 2 and longest is not None and longest not in self._kept and store[longest].length >= 4:

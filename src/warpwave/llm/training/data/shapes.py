@@ -55,6 +55,8 @@ def parse(record: Any) -> Text | Completion | Chat:
         return _chat(fields, _turns(fields, "prompt", "user"), _turns(fields, answer, "assistant"))
     if "prompt" in fields and answer == "completion":
         return Completion(_string(fields["prompt"], '"prompt"'), _string(fields[answer], '"completion"'))
+    if "instruction" in fields and "prompt" in fields:  # That is then the whole record written out, answer and all.
+        questions.remove("prompt")
     asked = [text for key in questions if (text := _string(fields[key], f'"{key}"')).strip()]
     turns = [*_history(fields), "\n\n".join(dict.fromkeys(asked)), _string(fields[answer], f'"{answer}"')]
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
@@ -62,11 +64,11 @@ def parse(record: Any) -> Text | Completion | Chat:
 
 
 def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Keys in lower case. A null is an absent field: tables that are saved as JSON fill their gaps with it."""
+    """Keys in lower case. A null or a NaN is an absent field: tables saved as JSON fill their gaps with those."""
     fields: dict[str, Any] = {}
     for key, value in record.items():
         name = str(key).strip().lower()
-        if value is not None and (key == name or name not in fields):
+        if value is not None and value == value and (key == name or name not in fields):
             fields[name] = value
     return fields
 
@@ -74,9 +76,9 @@ def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
 def _unknown(record: Mapping[Any, Any]) -> str:
     fields = _fields(record)
     for key, value in record.items():
-        if value is None and (name := str(key).strip().lower()) in ("text", *_CHATS, *_ANSWERS, *_QUESTIONS[:3]):
+        if (name := str(key).strip().lower()) not in fields and name in ("text", *_CHATS, *_ANSWERS, *_QUESTIONS[:3]):
             what = "the text" if name == "text" else f'"{key}"'
-            return f"{what} must be a {'list' if name in _CHATS else 'string'}, got null"
+            return f"{what} must be a {'list' if name in _CHATS else 'string'}, got {_shown(value)}"
     if {"role", "content"} <= fields.keys() or {"from", "value"} <= fields.keys():
         return 'the record is one message; write each conversation as {"messages": [...]}'
     return (
@@ -172,7 +174,7 @@ def _call(given: Any, what: str) -> dict[str, Any]:
 
 def _string(value: Any, what: str) -> str:
     """Spreadsheets save an answer such as 42 as a number."""
-    return checked_text(json.dumps(value) if type(value) in (int, float) and value == value else value, what)
+    return checked_text(json.dumps(value) if type(value) in (int, float) else value, what)
 
 
 def _decoded(value: Any, what: str) -> Any:

@@ -4,7 +4,9 @@ Few templates mark their answers. So each answer is taken to be what the templat
 would be given for it, up to the token that ends the turn.
 """
 
+import contextlib
 import datetime
+import json
 import os
 import re
 from collections.abc import Callable, Collection
@@ -37,27 +39,27 @@ class Writer:
         self._prompts = self._text(asked, to_reply=True) != self._text(asked)
 
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        ends = [after.index(token) + len(token) for token in added if token in after]
-        self._trailer, self._closing = "", ""  # What follows the token that ends a turn; that token, if not written.
-        if ends:
-            self._trailer = after[min(ends) :]
-        else:  # Such a model stops at the next turn's first token, or else must learn to end the text.
-            following = self._text([*answered, *asked]).partition(_ANSWERED + after)[2]
-            self._closing = next(filter(following.startswith, sorted(stops)), tokenizer.eos_token or "")
+        end = _end_of_turn(after, added, stops)
+        self._trailer = after[end:] if end else ""  # The model never writes this.
+        # With no token to end its turn, a model stops at the first of the next turn, or else must end the text.
+        self._closings = dict.fromkeys(("user", "tool"), "" if end else tokenizer.eos_token or "")
+        for role in () if end else self._closings:
+            with contextlib.suppress(ValueError):  # Many templates know no tools.
+                following = self._text([*answered, {"role": role, "content": _ASKED}]).partition(_ANSWERED + after)[2]
+                self._closings[role] = next(filter(following.startswith, sorted(stops)), self._closings[role])
 
     def write(self, chat: Chat, note: Callable[[str], None]) -> list[Marked]:
         """One text, unless the template rewrites a turn once others follow it: that turn then ends a text of its own.
 
         So every answer is learnt as the model would write it, after the very prompt that it would see.
         """
-        texts: list[Marked] = []
-        for index in reversed(chat.answers):
-            text, start = self._turn(chat, index)
-            if texts and texts[-1].text.startswith(text):
-                closed = texts[-1].text.startswith(self._closing, len(text))
-                texts[-1].answers.insert(0, (start, len(text) + closed * len(self._closing)))
-            else:
-                texts.append(Marked(text + self._closing, [(start, len(text + self._closing))]))
+        try:
+            texts = self._texts(chat)
+        except ValueError as error:
+            try:
+                texts = self._texts(chat._replace(messages=list(map(_as_openai_has_it, chat.messages))))
+            except ValueError:
+                raise error from None
         if len(texts) > 1:
             note("conversations split into several examples, since the chat template rewrites earlier turns")
         written = _squeezed("".join(text for text, _ in texts))
@@ -65,7 +67,18 @@ class Writer:
         given = [message.get(key) for message in learnt for key in ("content", "reasoning_content", "thinking")]
         if any(isinstance(text, str) and _squeezed(text) not in written for text in given + _names(chat.tools)):
             note("conversations of which the chat template leaves out some text, reasoning or tools")
-        return texts[::-1]
+        return texts
+
+    def _texts(self, chat: Chat) -> list[Marked]:
+        texts: list[Marked] = []
+        for index in reversed(chat.answers):
+            text, start = self._turn(chat, index)
+            closed = text + self._closings["tool" if "tool_calls" in chat.messages[index] else "user"]
+            if texts and texts[0].text.startswith(text):
+                texts[0].answers.insert(0, (start, len(closed if texts[0].text.startswith(closed) else text)))
+            else:
+                texts.insert(0, Marked(closed, [(start, len(closed))]))
+        return texts
 
     def _turn(self, chat: Chat, index: int) -> tuple[str, int]:
         """The conversation up to the end of that message, and where the model's part of it starts."""
@@ -75,7 +88,7 @@ class Writer:
         start = len(prompt)
         if not (self._prompts and whole.startswith(prompt)):
             probe = self._text([*earlier, {"role": "assistant", "content": _ANSWERED}], chat.tools)
-            start = len(os.path.commonprefix([whole, probe.rpartition(_ANSWERED)[0]]))
+            start = len(os.path.commonprefix([whole, probe.rpartition(_ANSWERED)[0]]))  # noqa: RUF071
         text = whole.removesuffix(self._trailer)
         if any(name not in text[start:] for name in _names(message.get("tool_calls"))):
             raise ValueError(f"message {index + 1} calls a tool, and the model's chat template does not write that")
@@ -100,6 +113,29 @@ def under_headings(chat: Chat, end: str) -> Marked:
         if index in chat.answers:
             answers.append((start, len(text)))
     return Marked(text, answers)
+
+
+def _end_of_turn(after: str, added: list[str], stops: Collection[str]) -> int:
+    """How much of what follows an answer the model writes: through the first added token, or 0 if there is none.
+
+    If more follow with no gap, and generation stops only at one of those, then through that one.
+    """
+    present = "|".join(re.escape(token) for token in sorted(added, key=len, reverse=True) if token in after)
+    if not present or not (run := re.search(f"(?:{present})+", after)):
+        return 0
+    tokens = list(re.finditer(present, run.group()))
+    return run.start() + next((token for token in tokens if token.group() in stops), tokens[0]).end()
+
+
+def _as_openai_has_it(message: Message) -> Message:
+    """DeepSeek's templates write a call only if its arguments are a string and the content is null."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"content": message["content"] or None, "tool_calls": calls}
 
 
 def _is_prompt(message: Message) -> bool:
