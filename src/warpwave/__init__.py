@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from warpwave import masks
+    from warpwave import masks, parallel
     from warpwave.attn.api import attention, explain
     from warpwave.attn.cache.api import cached_attention
     from warpwave.attn.inputs import KeySpans, Sequences
@@ -27,6 +27,7 @@ __all__ = [
     "load",
     "masks",
     "merge",
+    "parallel",
 ]
 
 _HOMES = {
@@ -44,8 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "masks":
-        return importlib.import_module(f"{__name__}.masks")
+    if name in ("masks", "parallel"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

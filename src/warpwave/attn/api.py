@@ -74,7 +74,7 @@ def attention(
     plain = alibi is softcap is sinks is bias is score_mod is None and dropout == 0
     if plain and seqs is kv_seqs is mask is rotary is None:
         return attend(q, k, v, NO_INDICES, (), options, (None, None), return_lse)
-    indices = _indices(seqs, kv_seqs, mask)
+    indices = indices_of(seqs, kv_seqs, mask)
     keys = seqs if kv_seqs is None else kv_seqs
     max_lengths = (None if seqs is None else seqs.max_length, None if keys is None else keys.max_length)
     if rotary is not None:
@@ -100,7 +100,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
         given[name] for name in ("dropout", "alibi", "softcap", "sinks", "bias", "mask", "score_mod")
     )
     variant, extras = gather(q.device, dropout, alibi, softcap, sinks, bias, mask, score_mod, draw=False)
-    indices = _indices(given["seqs"], given["kv_seqs"], mask)
+    indices = indices_of(given["seqs"], given["kv_seqs"], mask)
     problem = execute.describe(q, k, v, indices, normal._replace(variant=variant), extras)
     if given["rotary"] is not None:
         check_rotary(given["rotary"], problem, q.device)
@@ -173,7 +173,7 @@ def _bound(side: Any) -> int | None:
     return side if side < 2 * MAX_ROWS else None
 
 
-def _indices(seqs: Sequences | None, kv_seqs: Sequences | None, mask: Any) -> Indices:
+def indices_of(seqs: Sequences | None, kv_seqs: Sequences | None, mask: Any) -> Indices:
     if seqs is None and kv_seqs is None and not isinstance(mask, KeySpans):
         return NO_INDICES
     spans = (mask.first, mask.end, mask.valid) if isinstance(mask, KeySpans) else (None, None, None)
