@@ -1,11 +1,14 @@
 import json
 import re
+from pathlib import Path
+from unittest import mock
 
 import huggingface_hub.constants
 import pytest
 
 from tests.llm.tiny import save_model, sentences
 from warpwave.cli.main import main
+from warpwave.llm.settings import Settings
 from warpwave.llm.training import demo
 
 
@@ -31,6 +34,21 @@ def test_a_run_shows_progress_and_ends_with_its_report(model, tmp_path, capsys):
     assert float(after) < float(before)
     assert re.search(r"[\d,]+ tokens a second\npeak memory +[\d.]+ GiB\nbackend +(reference|portable|hopper)\n", out)
     assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 2
+
+
+def test_every_setting_has_a_flag_and_the_manual_lists_just_those(model):
+    flags = (
+        "--steps 9 --length 8 --batch 2 --learning-rate 1 --rank 3 --seed 4 --attention sdpa --checkpointing "
+        "--accumulate 5 --schedule cosine --warmup 6 --no-patch --offload --parallel fsdp --save-every 7 --resume"
+    )
+    with mock.patch("warpwave.llm.finetune.finetune") as finetune:
+        assert main(["finetune", model, "data.jsonl", *flags.split()]) == 0
+    settings = Settings(9, 8, 2, 1.0, 3, 4, "sdpa", True, 5, "cosine", 6, False, True, "fsdp", 7, True)
+    assert finetune.call_args.args == (model, Path("data.jsonl"), "adapter", settings)
+    assert all(value != getattr(Settings(), name) for name, value in vars(settings).items())
+    page = (Path(__file__).parents[2] / "docs/finetune.md").read_text()
+    listed = re.findall(r"^\| `(--[a-z-]+)[^`]*` \|", page.split("## Options")[1].split("\n## ")[0], re.MULTILINE)
+    assert sorted(listed) == sorted(["--output", *re.findall(r"--[a-z-]+", flags)])
 
 
 def test_a_terminal_gets_a_progress_bar(model, capsys, monkeypatch):
@@ -60,6 +78,11 @@ def test_the_demonstration_takes_options_and_keeps_clear_of_a_real_adapter(model
         ("MODEL data.jsonl --steps 0", "steps must be at least 1"),
         ("MODEL data.jsonl --learning-rate nan", "learning rate must be positive"),
         ("MODEL data.jsonl --output empty.txt", "empty.txt is not a folder"),
+        ("MODEL data.jsonl --accumulate 0", "accumulate must be at least 1"),
+        ("MODEL data.jsonl --save-every 0", "save_every must be at least 1"),
+        ("MODEL data.jsonl --warmup 1000", "warmup must be at most the"),
+        ("MODEL data.jsonl --resume", "adapter holds no checkpoint"),
+        ("MODEL data.jsonl --parallel fsdp", "needs several processes: torchrun"),
         ("MODEL data.jsonl --output=", "--output is empty"),
     ],
 )

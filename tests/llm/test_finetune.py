@@ -1,7 +1,10 @@
 import dataclasses
+import io
 import json
 import os
 import shutil
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.llm.tiny import save_model, sentences
-from warpwave.llm import packing
 from warpwave.llm.finetune import finetune
 from warpwave.llm.settings import Settings
-from warpwave.llm.training import adapter, pretrained
+from warpwave.llm.training import adapter, curve, pretrained
+from warpwave.llm.training.data import IGNORED, open_corpus
 
 QUICK = Settings(steps=6, length=64, batch=2, learning_rate=1e-2, rank=4)
 
@@ -43,7 +46,12 @@ def contents(folder):
 
 def held_out_loss_one_by_one(network, model):
     """The held-out loss with no packing: each document in a forward pass of its own."""
-    _, held_out = packing.hold_out(pretrained.tokenize(str(model), sentences()), most=10_000)
+    with open_corpus(sentences(), model, length=256, batch=2, seed=0) as corpus:
+        (batch,) = corpus.held_out
+    (row,), (positions,), (labels,) = batch
+    starts = positions.eq(0).nonzero()[1:, 0]
+    parts = zip(row.tensor_split(starts), labels.tensor_split(starts), strict=True)
+    held_out = [ids for ids, wanted in parts if wanted.ne(IGNORED).any()]
     assert len(held_out) > 3
     with torch.no_grad():
         losses = [network(input_ids=ids[None].long(), labels=ids[None].long()).loss for ids in held_out]
@@ -76,7 +84,7 @@ def test_plain_peft_loads_the_adapter_and_unpacked_documents_give_the_reported_l
     assert (report.loss_before, report.loss_after) == pytest.approx((before, after), abs=tolerance)
 
 
-@pytest.mark.parametrize("change", [{"attention": "sdpa"}, {"attention": "eager"}, {"checkpointing": True}], ids=str)
+@pytest.mark.parametrize("change", [{"attention": "sdpa"}, {"attention": "eager", "patch": False}, {"checkpointing": True}, {"patch": False}, {"offload": True}, {"offload": True, "patch": False}], ids=str)
 def test_the_loss_curve_does_not_depend_on_how_it_is_computed(train, change, tolerance):
     usual, other = train(), train(**change)
     assert other.losses == pytest.approx(usual.losses, abs=tolerance)
@@ -108,12 +116,52 @@ def test_a_single_document_is_enough_with_the_default_settings(llama, tmp_path, 
     assert report.loss_after != report.loss_before
 
 
+def test_a_path_trains_as_its_documents_do_and_a_bare_string_is_refused(train, tmp_path):
+    (path := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in sentences()))
+    assert train(documents=path, steps=1).losses == train(steps=1).losses
+    with pytest.raises(ValueError, match=r"not one string; to name a file, give a pathlib\.Path"):
+        train(documents=str(path))
+
+
+def test_settings_keep_their_released_order():
+    released = ["steps", "length", "batch", "learning_rate", "rank", "seed", "attention", "checkpointing"]
+    assert [field.name for field in dataclasses.fields(Settings)][:8] == released
+
+
+@pytest.mark.parametrize("attention", ["warpwave", "sdpa"])
+@pytest.mark.parametrize("patch", [True, False])
+def test_a_patched_run_says_so_and_never_holds_the_logits(train, patch, attention):
+    lines, held = [], []
+
+    def note(module, _inputs, output):
+        if getattr(output, "loss", None) is not None:
+            held.append((module.training, output.logits is not None, module.config._attn_implementation))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        train(steps=1, patch=patch, attention=attention, hooks={"say": lines.append})
+    assert set(held) == {(training, not patch, attention) for training in (True, False)}
+    said = [line for line in lines if line.startswith("patched")]
+    assert [all(part in line for part in ("norm", "mlp", "lora", "loss")) for line in said] == [True] * patch
+
+
+def test_the_losses_are_plotted_and_without_matplotlib_no_older_plot_remains(train, monkeypatch):
+    image = pytest.importorskip("matplotlib.image")
+    plot = train(steps=2).output / "adapter_losses.png"
+    assert image.imread(plot)[..., :3].std(axis=-1).any()  # Only the curves have a colour.
+    assert image.imread(io.BytesIO(curve.plot([1 / step for step in range(1, 999)], 1.0, 0.1))).std() > 0
+
+    lines = []
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert contents(train(steps=1, hooks={"say": lines.append}).output).keys() == {*adapter.FILES, "adapter_losses.csv"}
+    assert "needs matplotlib" in lines[-1]
+
+
 def test_saving_leaves_the_users_other_files_alone(train, tmp_path):
     (tmp_path / "README.md").write_text("mine")
     train(output=tmp_path, steps=1)
     train(output=tmp_path, steps=1, rank=2)
     saved = contents(tmp_path)
-    assert saved.keys() == {"README.md", "adapter_config.json", "adapter_model.safetensors"}
+    assert saved.keys() - {"adapter_losses.png"} == {"README.md", *adapter.FILES, "adapter_losses.csv"}
     assert saved["README.md"] == b"mine"
     assert json.loads(saved["adapter_config.json"])["r"] == 2
 
@@ -153,6 +201,37 @@ def test_running_out_of_memory_names_the_options_to_lower(train):
 def test_running_out_of_host_memory_does_too(train):
     with pytest.raises(MemoryError, match="out of memory; lower --length"):
         train(hooks={"on_step": lambda *_: torch.empty(2**60, dtype=torch.uint8, device="cpu")})
+
+
+GPU_FULL = torch.OutOfMemoryError("CUDA out of memory")
+HOST_FULL = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+LOAD, STEP = "transformers.AutoModelForCausalLM.from_pretrained", "warpwave.llm.training.trainer.Trainer.backward"
+
+
+@pytest.mark.parametrize(
+    ("where", "error", "changes", "message"),
+    [
+        ("warpwave.llm.finetune.open_corpus", MemoryError(), {}, "memory while reading the data; split its .*"),
+        (LOAD, GPU_FULL, {}, "GPU memory while loading the weights; use a 4-bit .* and --parallel fsdp"),
+        (LOAD, HOST_FULL, {}, "memory while loading the weights; use a 4-bit or a smaller model"),
+        ("warpwave.llm.training.adapter.attach", GPU_FULL, {}, r"GPU memory .* adapter .*; lower --rank \(4\)"),
+        ("torch.optim.AdamW.step", GPU_FULL, {}, r"GPU memory .* optimizer; lower --rank \(4\)"),
+        ("warpwave.llm.training.trainer.Trainer._loss", GPU_FULL, {"batch": 1}, r"GPU memory; lower --length \(64\)"),
+        (STEP, GPU_FULL, {"checkpointing": True}, "GPU memory; .* add --offload; --accumulate makes up .*"),
+        (STEP, HOST_FULL, {"offload": True, "batch": 1}, "memory; .* --checkpointing in place of --offload"),
+        (STEP, RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"), {"patch": False}, "GPU memory; .* leave out --no-patch.*"),
+        ("safetensors.torch.save", MemoryError(), {"save_every": 1}, r"memory while saving; lower --rank \(4\)"),
+    ],
+    ids=["data", "weights", "host weights", "adapter", "optimizer", "held out", "step", "offload", "blas", "saving"],
+)
+def test_the_advice_fits_the_stage_at_which_memory_ran_out(train, where, error, changes, message):
+    with mock.patch(where, side_effect=error), pytest.raises(MemoryError, match=f"^out of {message}$"):
+        train(**changes)
+
+
+def test_another_error_is_not_taken_for_lack_of_memory(train):
+    with mock.patch(STEP, side_effect=RuntimeError("CUDA error: an illegal memory access")), pytest.raises(RuntimeError):
+        train()
 
 
 def test_an_adapter_is_not_saved_where_it_would_change_or_hide_a_model(train, llama, tmp_path, monkeypatch):

@@ -1,34 +1,32 @@
 """LoRA fine-tuning of a Transformers model on packed documents."""
 
-import itertools
 import math
 import os
-import re
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from peft import PeftModel
 from transformers import PreTrainedConfig
 
 from warpwave.compat.transformers import register, watch
-from warpwave.llm import packing
-from warpwave.llm.packing import Batch, count_tokens
 from warpwave.llm.settings import DEFAULT_LENGTH, Settings
-from warpwave.llm.training import adapter, pretrained
-from warpwave.llm.training.isolation import check_isolation
+from warpwave.llm.training import determinism, preparing, pretrained, stopping
+from warpwave.llm.training import output as outputs
+from warpwave.llm.training.advice import advised
+from warpwave.llm.training.checkpoint import Progress
+from warpwave.llm.training.data import Corpus, open_corpus
+from warpwave.llm.training.identity import Identity
+from warpwave.llm.training.loop import Loop
 from warpwave.llm.training.report import Report, peak_memory
-from warpwave.quant.linear import QuantLinear
-
-_HELD_OUT_BATCHES = 8
-_EAGER_ADVICE = re.compile(r'; [^;]*attn_implementation="eager"$')
+from warpwave.llm.training.team import Team, join
+from warpwave.llm.training.trainer import Trainer
 
 
 def finetune(
     model: str | os.PathLike[str],
-    documents: Sequence[str],
+    documents: Sequence[str] | os.PathLike[str],
     output: str | os.PathLike[str],
     settings: Settings | None = None,
     *,
@@ -38,51 +36,76 @@ def finetune(
 ) -> Report:
     """Train an adapter for `model` (a folder or a Hub id) on `documents`, and save it in the folder `output`.
 
-    Runs on the GPU if there is one, and seeds torch. `say` is given lines that describe the run, and `on_step` is
-    called after each step, counting from 1. Nothing is written unless the run finishes.
+    `documents` is a list of strings, or the `Path` of a file, which is read as a stream. Runs on the GPU if there is
+    one, and seeds torch. `say` is given lines that describe the run, and `on_step` is called after each step, counting
+    from 1. Until the run finishes, nothing is written but its checkpoint.
+
+    Under torchrun, or in a process group, every process must make this call; only rank 0 calls `say` and `on_step`.
     """
     if isinstance(documents, str):
-        raise ValueError("documents must be a list of strings, not one string; read_documents(path) reads a file")
-    settings = settings or Settings()
-    # Making a tensor starts the GPU, as its memory statistics require, and gives a bare "cuda" its index.
-    device = torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    source, output = pretrained.locate(os.fspath(model)), Path(output).expanduser()
-    adapter.check_output(output, source)
+        raise ValueError("documents must be a list of strings, not one string; to name a file, give a pathlib.Path")
+    settings, team = settings or Settings(), join(device)
+    if not team.leads:
+        say, on_step = lambda line: None, lambda step, steps, loss: None
+    source, folder = pretrained.locate(os.fspath(model)), Path(output).expanduser()
+    outputs.check(folder, source)
+    if not settings.resume:
+        outputs.check_fresh(folder)
+    saved = outputs.to_resume(folder) if settings.resume else None
 
     register()
     config = pretrained.load_config(source)
-    length = _row_length(settings.length, config)
-    tokenized = pretrained.tokenize(source, documents)
-    training, held_out = packing.hold_out(tokenized, _HELD_OUT_BATCHES * settings.batch * length)
-    held_out_batches = packing.batches(packing.pack(held_out, length), settings.batch)
-    passes = packing.passes(training, length, settings.batch, settings.seed)
-    first_pass = next(passes)
-    steps = settings.steps or len(first_pass)
-    batches = itertools.chain(first_pass, itertools.chain.from_iterable(passes))
+    preparing.check_parallel(config, settings, team)
+    length, dtype = _row_length(settings.length, config), pretrained.dtype_on(team.device)
+    settings = replace(settings, length=length, save_every=settings.save_every or (saved.save_every if saved else None))
+    identity = Identity(team, saved)
+    identity.add_settings(settings, dtype)
+    identity.add_config(source)
 
-    dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    say(f"model          {model}, {str(dtype).removeprefix('torch.')} on {where}")
-    say(f"data           {count_tokens(training):,} tokens to train on, {count_tokens(held_out):,} held out")
-    say(f"steps          {steps:,} of up to {settings.batch} x {length:,} tokens; a pass takes {len(first_pass):,}")
-    if rate := pretrained.disable_attention_dropout(config):
-        say(f"note           attention dropout ({rate:g}) is turned off, so that every --attention trains alike")
+    with ExitStack() as stack:
+        # A batch of the corpus is a whole step, so the data does not depend on how a step is divided.
+        rows = settings.batch * settings.accumulate * team.size
+        with advised("data", settings):
+            opened = open_corpus(documents, source, length=length, batch=rows, seed=settings.seed, say=say)
+            corpus = stack.enter_context(opened)
+        identity.add_data(corpus.fingerprint)
+        steps = settings.steps or corpus.first_pass
+        warmup = math.ceil(steps / 10) if settings.warmup is None else settings.warmup
+        settings = replace(settings, steps=steps, warmup=warmup)
+        identity.add_settings(settings, dtype)
+        _describe(model, dtype, corpus, settings, team, say)
+        if rate := pretrained.disable_attention_dropout(config):
+            say(f"note           attention dropout ({rate:g}) is turned off, so that every --attention trains alike")
 
-    with _advice(settings, length):
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
-        adapted = _prepare(source, config, settings, device, dtype, top_id=max(int(ids.max()) for ids in tokenized))
-        if packed := [module.packing.bits for module in adapted.modules() if isinstance(module, QuantLinear)]:
-            say(f"weights        {len(packed)} layers stay packed at {' or '.join(map(str, sorted({*packed})))} bits")
-        with watch() as watched:
-            loss_before = _mean_loss(adapted, held_out_batches, device)
-            losses, tokens_per_second = _train(adapted, batches, steps, settings.learning_rate, device, on_step)
-            loss_after = _mean_loss(adapted, held_out_batches, device)
-    _check_finite(loss_after, steps)
+        if settings.save_every or settings.resume:
+            stack.enter_context(determinism.repeatable(settings.attention))
+        if team.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(team.device)
+        with advised("weights", settings):
+            network = preparing.load(source, config, settings, team, dtype, corpus.top_id)
+            identity.add_weights(network)
+            adapted = preparing.adapt(network, settings, team, say)
+        with advised("adapter", settings):
+            trainer = Trainer(adapted, settings, team)
+            if saved:
+                trainer.restore(saved.tensors)
+                saved.tensors.clear()
+        watched = stack.enter_context(watch())
+        progress = saved.progress if saved else Progress(trainer.mean_loss(corpus.held_out))
 
-    adapter.save(adapted, output)
+        if settings.resume:
+            say(f"resumed        after step {len(progress.losses):,}")
+        elif team.leads and (kept := outputs.set_aside(folder)):
+            say(f"note           the checkpoint of an interrupted run is now {kept}")
+        loop = Loop(trainer, team, settings, identity.parts, progress, folder, say)
+        with stopping.deferred() as stop:
+            loop.train(corpus.batches(len(progress.losses)), stop, on_step)
+            loss_after = trainer.mean_loss(corpus.held_out)
+            loop.finish(loss_after)
+
     backend = "+".join(sorted(watched.backends)) if settings.attention == "warpwave" else settings.attention
-    return Report(losses, loss_before, loss_after, tokens_per_second, peak_memory(device), backend, output)
+    speed, peak = progress.tokens / progress.seconds, team.most(peak_memory(team.device))
+    return Report(tuple(progress.losses), progress.loss_before, loss_after, speed, peak, backend, folder)
 
 
 def _row_length(asked: int | None, config: PreTrainedConfig) -> int:
@@ -92,92 +115,14 @@ def _row_length(asked: int | None, config: PreTrainedConfig) -> int:
     return asked or min(DEFAULT_LENGTH, limit or DEFAULT_LENGTH)
 
 
-def _prepare(
-    source: str, config: PreTrainedConfig, settings: Settings, device: torch.device, dtype: torch.dtype, top_id: int
-) -> PeftModel:
-    """Load the model, check that it can be trained as promised, and give it an adapter."""
-    network = pretrained.load_weights(source, config, settings.attention, device, dtype)
-    embedding = network.get_input_embeddings()
-    if isinstance(embedding, torch.nn.Embedding) and top_id >= embedding.num_embeddings:
-        raise ValueError(f"the tokenizer gave id {top_id}, but the model has only {embedding.num_embeddings} tokens")
-    with watch() as watched:
-        check_isolation(network, embedding, device)
-    if settings.attention == "warpwave" and not watched.calls:
-        raise NotImplementedError(f"{type(network).__name__} computes attention itself and never reached warpwave's")
-    if settings.checkpointing:
-        # Transformers renamed this after 5.17, and warns about the old name.
-        getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
-    torch.manual_seed(settings.seed)
-    return adapter.attach(network, settings.rank)
-
-
-def _loss(adapted: PeftModel, batch: Batch, device: torch.device) -> torch.Tensor:
-    # With a cache, Transformers' own attention implementations stop keeping packed documents apart.
-    return adapted(**{name: column.to(device) for name, column in batch._asdict().items()}, use_cache=False).loss
-
-
-@torch.no_grad()
-def _mean_loss(adapted: PeftModel, batches: Sequence[Batch], device: torch.device) -> float:
-    adapted.eval()
-    total = sum(_loss(adapted, batch, device).item() * batch.targets for batch in batches)
-    return total / sum(batch.targets for batch in batches)
-
-
-def _train(
-    adapted: PeftModel,
-    batches: Iterable[Batch],
-    steps: int,
-    learning_rate: float,
-    device: torch.device,
-    on_step: Callable[[int, int, float], None],
-) -> tuple[tuple[float, ...], float]:
-    """Take `steps` steps. Returns their losses and the tokens a second."""
-    parameters = [parameter for parameter in adapted.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=learning_rate, weight_decay=0.0, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: _rate_factor(done, steps))
-    adapted.train()
-    losses, tokens, seconds = [], [], []
-    for step, batch in enumerate(itertools.islice(batches, steps), start=1):
-        start = time.perf_counter()
-        loss = _loss(adapted, batch, device)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        schedule.step()
-        losses.append(loss.item())  # Waits for the GPU, so the clock sees the whole step.
-        seconds.append(time.perf_counter() - start)
-        tokens.append(batch.tokens)
-        _check_finite(losses[-1], step)
-        on_step(step, steps, losses[-1])
-    return tuple(losses), sum(tokens[1:] or tokens) / sum(seconds[1:] or seconds)
-
-
-def _rate_factor(done: int, steps: int) -> float:
-    """A linear rise over the first tenth of the steps, then a linear fall. No step is wasted on a rate of 0."""
-    warmup = math.ceil(steps / 10)
-    return min((done + 1) / warmup, (steps - done) / (steps - warmup + 1))
-
-
-def _check_finite(loss: float, step: int) -> None:
-    if not math.isfinite(loss):
-        raise ValueError(f"the loss became {loss} at step {step}, so nothing was saved; try a lower learning rate")
-
-
-@contextmanager
-def _advice(settings: Settings, length: int) -> Iterator[None]:
-    """Say which option to change, for the failures that one can mend."""
-    try:
-        yield
-    except NotImplementedError as error:
-        if _EAGER_ADVICE.search(str(error)):
-            raise NotImplementedError(_EAGER_ADVICE.sub("; try --attention eager", str(error))) from error
-        raise
-    except RuntimeError as error:
-        on_gpu = isinstance(error, torch.OutOfMemoryError)
-        if not on_gpu and "DefaultCPUAllocator" not in str(error):  # The CPU's has no class of its own.
-            raise
-        also = "" if settings.checkpointing else ", or add --checkpointing"
-        raise MemoryError(
-            f"out of {'GPU ' if on_gpu else ''}memory; lower --length ({length}) or --batch ({settings.batch}){also}"
-        ) from error
+def _describe(
+    model: object, dtype: torch.dtype, corpus: Corpus, settings: Settings, team: Team, say: Callable[[str], None]
+) -> None:
+    where = torch.cuda.get_device_name(team.device) if team.device.type == "cuda" else team.device.type
+    rows = settings.batch * settings.accumulate * team.size
+    say(f"model          {model}, {str(dtype).removeprefix('torch.')} on {where}")
+    if team.grouped:
+        say(f"processes      {team.size}, with {settings.parallel.upper()} over {torch.distributed.get_backend()}")
+    say(f"data           {corpus.training_tokens:,} tokens to train on, {corpus.held_out_tokens:,} held out")
+    shape = f"{rows} x {settings.length:,} tokens"
+    say(f"steps          {settings.steps:,} of up to {shape}; a pass takes {corpus.first_pass:,}")

@@ -1,16 +1,15 @@
-"""The LoRA adapter: putting one on a model, and saving it in PEFT's format."""
+"""The LoRA adapter: putting one on a model, and its files in PEFT's format."""
 
+import json
 import tempfile
 from pathlib import Path
 
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from warpwave.runtime.files import write_together
-
 FILES = ("adapter_model.safetensors", "adapter_config.json")
-_MODEL_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")  # A quantised model's file may have any name.
 
 
 def attach(network: PreTrainedModel, rank: int) -> PeftModel:
@@ -24,29 +23,12 @@ def attach(network: PreTrainedModel, rank: int) -> PeftModel:
     return adapted
 
 
-def check_output(folder: Path, model: str) -> None:
-    """Raise now if `save` would fail after the training, or do harm. Creates nothing."""
-    # Transformers applies any adapter that it finds beside a model's weights.
-    weights = (path for pattern in _MODEL_WEIGHTS for path in folder.glob(pattern) if path.name not in FILES)
-    if (folder / "config.json").is_file() and any(weights):
-        raise ValueError(f"cannot save to {folder}: it is a model's own folder, and would change how that model loads")
-    if folder.resolve() == Path(model).resolve():
-        raise ValueError(f"cannot save to {folder}: a folder of that name would be loaded in place of the model")
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists() or path.is_symlink())
-    if not existing.is_dir():
-        raise ValueError(f"cannot save to {folder}: {existing} is not a folder")
-    for name in FILES:
-        if (folder / name).is_dir():
-            raise ValueError(f"cannot save to {folder}: {folder / name} is a folder")
-    try:
-        tempfile.TemporaryFile(dir=existing).close()
-    except OSError as error:
-        raise ValueError(f"cannot save to {folder}: {existing} is not writable ({error.strerror})") from None
-
-
-def save(adapted: PeftModel, folder: Path) -> None:
-    """Replace the adapter's two files in `folder`, and touch nothing else there."""
+def files_of(adapted: PeftModel, weights: dict[str, torch.Tensor]) -> dict[str, bytes]:
+    """The contents of `FILES`. `weights` are the adapter's whole parameters, of which the model may hold shards."""
     # PEFT writes in place, and also rewrites any README.md it finds, so it gets a folder to itself.
     with tempfile.TemporaryDirectory() as scratch:
-        adapted.save_pretrained(scratch, save_embedding_layers=False)
-        write_together({folder / name: Path(scratch, name).read_bytes() for name in FILES})
+        adapted.save_pretrained(scratch, state_dict=weights, save_embedding_layers=False)
+        tensors, text = (Path(scratch, name).read_bytes() for name in FILES)
+    config = json.loads(text)
+    config["target_modules"] = sorted(config["target_modules"])  # PEFT's order differs from process to process.
+    return dict(zip(FILES, (tensors, json.dumps(config, indent=2).encode()), strict=True))

@@ -20,7 +20,9 @@ def check_isolation(network: torch.nn.Module, embedding: torch.nn.Module, device
     probed = _DOCUMENT + _DOCUMENT // 2
     with embedding.register_forward_hook(track):
         logits = network(input_ids=index, position_ids=index % _DOCUMENT, use_cache=False).logits
-    (gradient,) = torch.autograd.grad(logits[0, _DOCUMENT : probed + 1].float().logsumexp(-1).sum(), embedded[0])
+    logits[0, _DOCUMENT : probed + 1].float().logsumexp(-1).sum().backward(inputs=embedded[:1])
+    gradient = embedded[0].grad
+    assert gradient is not None
     if not gradient.isfinite().all():
         raise ValueError("the model gives gradients that are not finite before any training: its weights are damaged")
     seen = gradient[0].ne(0).any(dim=-1)

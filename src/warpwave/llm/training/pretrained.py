@@ -1,11 +1,10 @@
 """Loading a Transformers checkpoint, from a folder or the Hub, without unpickling it or running its code."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
 from warpwave.llm.sources import explained, local_folder
@@ -55,19 +54,8 @@ def disable_attention_dropout(config: PreTrainedConfig) -> float:
     return max(rates.values(), default=0.0)
 
 
-def tokenize(model: str, documents: Sequence[str]) -> list[torch.Tensor]:
-    """Each document's ids under the model's tokenizer, closed by its end-of-text token."""
-    with explained(f"cannot load the tokenizer of {model}"):
-        tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    # With no files to read, Transformers makes a tokenizer that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"cannot load the tokenizer of {model}: it has no tokenizer files")
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    tokenized = []
-    for start in range(0, len(documents), 1000):  # The tokenizer's own records take far more memory than the ids.
-        for ids in tokenizer(list(documents[start : start + 1000]), verbose=False)["input_ids"]:
-            tokenized.append(torch.tensor(ids if ids[-1:] == end else ids + end, dtype=torch.int32))
-    return [ids for ids in tokenized if len(ids) > 1]
+def dtype_on(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
 
 
 def load_weights(

@@ -11,11 +11,11 @@ import torch
 class Report:
     """Losses are mean cross-entropies, in nats a predicted token. `str()` gives the summary the command prints."""
 
-    losses: tuple[float, ...]  # of each step's batch, before its update
+    losses: tuple[float, ...]  # of each step's rows, before its update
     loss_before: float  # on the held-out text
     loss_after: float
     tokens_per_second: float  # of training steps, less padding; the first, which compiles, counts only if alone
-    peak_memory: int  # bytes
+    peak_memory: int  # bytes, in the process that needed most
     backend: str  # ours that ran, joined by "+" if several did; or "sdpa" or "eager"
     output: Path
 
