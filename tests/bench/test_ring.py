@@ -1,11 +1,14 @@
 import pytest
 
-from tests.bench.fakes import FakeMeter
+from tests.bench.fakes import FakeMeter, replace_attention
 from warpwave.attn.parallel.total import Total
 from warpwave.bench import ring, table
 from warpwave.bench.results import Report
 
-TINY = {"lengths": [48], "ranks": [2, 4], "heads": (4, 2), "dim": 16}
+
+def rows_of(meter):
+    bench = ring.RingBench(meter, [48], [2, 4], heads=(4, 2), dim=16)
+    return [*bench.measured(), *bench.model()]
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +24,7 @@ def test_the_model_takes_measured_times_and_the_bytes_really_sent(monkeypatch):
 
     keys = 12 * 2 * 16 * 2 * 2  # The bytes of a shard of k and v among 4 ranks. Their gradients have twice that.
     monkeypatch.setattr(ring, "LINKS", {"slow": keys / 6, "instant": 1e30})
-    rows = list(ring.ring_rows(ByRows(), **TINY))
+    rows = rows_of(ByRows())
     values = {(row.label, row.measure): [x.value for x in row.results.values()] for row in rows}
     assert values["48 tokens", "backward"] == [144e3]
     assert values["48 tokens, 4 ranks", "forward"] == [12e3, 12e3]
@@ -42,11 +45,10 @@ def test_a_wrong_ring_is_neither_timed_nor_modelled(fault, monkeypatch):
         monkeypatch.setattr(Total, "add", lambda self, rows, out, lse: real(self, rows, out, lse * 0))
     else:
         monkeypatch.setattr("warpwave.attn.parallel.ring._move_into", lambda sums, found: None)
-    rows = list(ring.ring_rows(FakeMeter(), **TINY))
+    rows = rows_of(FakeMeter())
     assert [row.results["reference"].status for row in rows] == ["ok"] * 2 + ["wrong"] * 4
 
 
-@pytest.mark.parametrize("ranks", [1, 5])
-def test_sizes_that_make_no_ring_are_refused_before_any_work(ranks):
-    with pytest.raises(ValueError, match=f"48 tokens on {ranks} ranks"):
-        next(ring.ring_rows(None, [48], [2, ranks]))
+def test_a_wrong_whole_is_not_the_measure_of_a_ring(monkeypatch):
+    replace_attention(monkeypatch, lambda out: out.flip(1))
+    assert [row.results["reference"].status for row in rows_of(FakeMeter())] == ["wrong"] * 2

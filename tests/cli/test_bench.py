@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.bench.fakes import TINY_LLAMA, FakeMeter, flex_on_the_cpu, replace_attention
-from warpwave.bench import attention, meter
+from warpwave.bench import attention, meter, ring
 from warpwave.bench.mods import cases
 from warpwave.bench.results import read_report
 from warpwave.cli.main import main
@@ -18,7 +18,7 @@ def on_cpu(monkeypatch):
     monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=64, width=16))
 
 
-@pytest.mark.parametrize("benchmark_name", ["attention", "mods", "decode", "matmul", "step", "finetune"])
+@pytest.mark.parametrize("benchmark_name", ["attention", "mods", "decode", "matmul", "step", "finetune", "ring"])
 def test_with_no_gpu_it_says_so_in_one_line(monkeypatch, capsys, tmp_path, benchmark_name):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", benchmark_name, "--output", str(tmp_path / "out")]) == 1
@@ -75,6 +75,21 @@ def test_step_writes_its_report(on_cpu, monkeypatch, tmp_path):
     monkeypatch.setattr(step, "step_rows", partial(step.step_rows, shape=TINY_LLAMA))
     assert main(["bench", "step", "--layers", "1", "--tokens", "64", "--output", str(tmp_path)]) == 0
     assert [row.unit for row in read_report(tmp_path / "step.json").rows] == ["nats", "tokens/s", "GiB"]
+
+
+def test_ring_writes_its_measurements_and_then_its_model(on_cpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    monkeypatch.setattr(ring, "RingBench", partial(ring.RingBench, heads=(2, 1), dim=16))
+    assert main(["bench", "ring", "--lengths", "64", "--ranks", "2", "--output", str(tmp_path)]) == 0
+    report = read_report(tmp_path / "ring.json")
+    assert report.command == "warpwave bench ring --lengths 64 --ranks 2"
+    assert [row.unit for row in report.rows] == ["ms"] * 4 + ["x"] * 2
+
+
+def test_a_length_that_a_ring_cannot_split_is_refused_before_anything_is_written(on_cpu, capsys, tmp_path):
+    assert main(["bench", "ring", "--ranks", "2", "3", "--output", str(tmp_path / "out")]) == 1
+    assert "3 ranks need a multiple of 6 tokens, not 16384" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_mods_writes_the_chosen_sections(on_cpu, monkeypatch, tmp_path):

@@ -83,6 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--layers", 32, "decoder layers", type=_at_least(1), metavar="N")
     option("--tokens", 8192, "the length on a bf16 base; twice that at 4 bits", type=_at_least(64), metavar="N")
 
+    option = benchmark("ring", "one rank of context-parallel attention, and a model of its scaling to several GPUs")
+    option("--lengths", (16384, 65536), "tokens of the whole sequence", type=_at_least(64), metavar="N")
+    option("--ranks", (2, 4, 8), "the sizes of the ring", type=_at_least(2), metavar="N")
+
 
 def run(args: argparse.Namespace) -> int:
     benchmarks = {
@@ -93,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
         "generate": _generate,
         "step": _step,
         "finetune": _finetune,
+        "ring": _ring,
     }
     return benchmarks[args.benchmark](args)
 
@@ -210,6 +215,17 @@ def _finetune(args: argparse.Namespace) -> int:
     bench = FinetuneBench(meter, args.layers, args.tokens)
     sections = {name: getattr(bench, name) for name in args.only}
     return record("finetune", _command(args, "only", "layers", "tokens"), sections, meter.device, args.output)
+
+
+def _ring(args: argparse.Namespace) -> int:
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+    from warpwave.bench.ring import RingBench
+
+    meter = Meter()
+    bench = RingBench(meter, sorted(set(args.lengths)), sorted(set(args.ranks)))
+    sections = {"measured": bench.measured, "model": bench.model}
+    return record("ring", _command(args, "lengths", "ranks"), sections, meter.device, args.output)
 
 
 def _backends(args: argparse.Namespace) -> list[str]:

@@ -18,21 +18,22 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import warpwave as ww
 from tests.attn.parallel.cases import Case, documents, learned, rotary
-from warpwave.attn.parallel.link import Link
+from warpwave.attn.parallel.link import Link, Parcel
 from warpwave.attn.reference import Reference
 
 RANKS = 4
 KERNEL_CASES = ("causal", "full", "packed", "varied")
 
 
-def kernel_case(name, device):
+def kernel_case(name, device, interpreted=False):
     """Each adds one variant of the kernels, which keeps a GPU's compiles few. Chunks end inside tiles."""
-    length, batch, heads = (8 * 147, 2, (4, 2)) if device == "cuda" else (8 * 19, 1, (2, 1))
-    shape = {"heads": heads, "dims": (64, 64), "dtype": torch.bfloat16 if device == "cuda" else torch.float16}
+    length, batch, heads = (8 * 7, 1, (2, 1)) if interpreted else (8 * (147 if device == "cuda" else 19), 2, (4, 2))
+    shape = {"heads": heads, "dims": (64, 64), "dtype": torch.float16 if interpreted else torch.bfloat16}
     if name == "packed":
         seqs = documents(device, 1, length // 3, 0, 3, length // 2)
         return Case(device, length, layout="thd", causal=True, seqs=seqs, **shape)
@@ -53,15 +54,25 @@ def assert_ring_is_right(case, group, backend="reference", wrap=lambda attend: a
         case.assert_right(got)
 
 
-def check_values(name, backend, ranks, device, groups):
-    if ranks == 2 and device == "cpu" and backend == "portable" and dist.get_rank() % 2 != KERNEL_CASES.index(name) % 2:
-        return  # The interpreter is slow, so the two pairs take turns.
-    assert_ring_is_right(kernel_case(name, device), groups[ranks], backend)
+def values(name, backend, ranks, device, groups):
+    interpreted = device == "cpu" and backend != "reference"
+    if not (interpreted and ranks == 2 and dist.get_rank() % 2):  # The interpreter is slow, so one pair sits out.
+        assert_ring_is_right(kernel_case(name, device, interpreted), groups[ranks], backend)
 
 
-def check_one_rank(backend, device, groups):
+def alone(backend, device, groups):
     """Each process takes another case, so on a GPU they share the compiles out."""
     assert_ring_is_right(kernel_case(KERNEL_CASES[dist.get_rank()], device), groups[1], backend)
+
+
+def nccl_carries_a_parcel_from_a_rank_to_itself(device, groups):
+    """NCCL refuses two ranks on one GPU."""
+    group = dist.new_group([0], backend="nccl")
+    if dist.get_rank() == 0:
+        sent = [torch.randn(2, 999, 8, device=device).to(dtype) for dtype in (torch.bfloat16, torch.float32)]
+        parcels = [Parcel([x.clone()], 0, gradients=False) for x in sent]
+        Link(group, sent[0].device).post(parcels)()
+        assert all(parcel.coming[0].equal(x) for parcel, x in zip(parcels, sent, strict=True))
 
 
 def every_option(device):
@@ -193,7 +204,7 @@ def check_every_rank_has_the_same_work_at_every_step(device, groups):
 def check_ranks_that_disagree_all_get_an_error(device, groups):
     def attend(length=8, heads=2, dtype=torch.float16, grad=False, **options):
         x = torch.zeros(1, length, heads, 8, device=device, dtype=dtype, requires_grad=grad)
-        return ww.parallel.attention(x, x, x, backend="reference", **options)
+        return ww.parallel.attention(options.pop("q", x), x, x, backend="reference", **options)
 
     def lengths(n):
         return {"seqs": ww.Sequences(lengths=torch.tensor([n], device=device))}
@@ -208,12 +219,21 @@ def check_ranks_that_disagree_all_get_an_error(device, groups):
         ("disagree on whether gradients", {"grad": True}, {}),
         ("q has 7 tokens", {"length": 7}, {}),
         ("does not take dropout", {"dropout": 0.1}, {}),
+        ("must be tensors, not NoneType", {"q": None}, {}),
+        ("disagree on rotary", {"rotary": rotary(device, 32, 4, True)}, {"rotary": rotary(device, 32, 4)}),
     ]:
-        with pytest.raises((ValueError, NotImplementedError)) as raised:
+        with (
+            mock.patch.dict(os.environ, WARPWAVE_CHECK="1"),
+            pytest.raises((TypeError, ValueError, NotImplementedError)) as raised,
+        ):
             attend(**(own if odd_one_out else others))
         messages[wanted] = str(raised.value)
     with pytest.raises(ValueError, match="disagree on x"):
         ww.parallel.gather(torch.zeros(2 + 2 * odd_one_out, device=device), 0)
+    with pytest.raises((TypeError, ValueError), match="x must be a tensor"):
+        ww.parallel.gather([] if odd_one_out else torch.zeros(2, device=device), 0)
+    with pytest.raises(ValueError, match="disagree on the call"):
+        attend() if odd_one_out else ww.parallel.gather(torch.zeros(2, device=device), 0)
     assert not attend().any()  # The group is still in step.
     assert all(wanted in message for wanted, message in messages.items()), messages
 
@@ -223,6 +243,26 @@ def check_a_length_that_does_not_divide_and_a_foreign_group_are_refused(device, 
         ww.parallel.shard(torch.zeros(1, 20), 1)
     with pytest.raises(ValueError, match="not a member of group"):
         ww.parallel.shard(torch.zeros(8), 0, group=groups["foreign"])
+
+
+def check_a_model_gets_the_gradients_of_one_process(device, groups):
+    """By the manual's recipe, on packed documents."""
+    embed, project, head = model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 64), nn.Linear(32, 50))
+    ids, options = torch.randint(50, (48,)), {"seqs": documents(device, 5, 30, 13), "rotary": rotary(device, 30, 4)}
+    targets = nn.functional.pad(ids[1:], (0, 1), value=-100)
+
+    def gradients(attend, own):
+        q, k, v = project(embed(own(ids))).unflatten(1, (8, 8)).split([4, 2, 2], 1)
+        out = attend(q, k, v, layout="thd", causal=True, backend="reference", **options)
+        loss = (
+            nn.functional.cross_entropy(head(out.flatten(1)), own(targets), reduction="sum") / (targets != -100).sum()
+        )
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    parts = gradients(ww.parallel.attention, partial(ww.parallel.shard, dim=0))
+    for part in parts:
+        dist.all_reduce(part)
+    torch.testing.assert_close(parts, gradients(ww.attention, lambda x: x), rtol=1e-5, atol=1e-7)
 
 
 def check_the_manual(device, groups):
@@ -238,53 +278,57 @@ def check_the_manual(device, groups):
     assert names["whole"].shape[1] == RANKS * names["out"].shape[1]
 
 
-CHECKS = {
-    name.removeprefix("check_"): check
-    for name, check in globals().items()
-    if name.startswith("check_") and check not in (check_values, check_one_rank)
+def rings(backend, sizes, names=KERNEL_CASES):
+    return {f"{backend}, {n} ranks, {name}": partial(values, name, backend, n) for n in sizes for name in names}
+
+
+def every_size(backend):
+    return {f"{backend}, 1 rank": partial(alone, backend), **rings(backend, (2, 4))}
+
+
+CHECKS = {name.removeprefix("check_"): check for name, check in globals().items() if name.startswith("check_")}
+ON_A_GPU = ("every_option_at_once_equals_one_process", "shard_and_gather", "ranks_that_disagree_all_get_an_error")
+JOBS = {
+    "reference": {**every_size("reference"), **CHECKS},
+    "interpreter": {**rings("portable", [4], ["causal", "packed"]), **rings("portable", [2], ["full", "varied"])},
+    "portable": {
+        **every_size("portable"),
+        **{name: CHECKS[name] for name in ON_A_GPU},
+        "nccl": nccl_carries_a_parcel_from_a_rank_to_itself,
+    },
+    "hopper": every_size("hopper"),
 }
+GPU_JOBS = ("portable", "hopper")
 
 
-def checks_for(backends):
-    alone = {f"{backend}, 1 rank": partial(check_one_rank, backend) for backend in backends}
-    values = {
-        f"{backend}, {ranks} ranks, {name}": partial(check_values, name, backend, ranks)
-        for backend in backends
-        for ranks in (2, 4)
-        for name in KERNEL_CASES
-    }
-    return alone | values | CHECKS
-
-
-def serve(rank, folder, device, backends):
+def serve(rank, folder, job):
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=120)
     store = dist.FileStore(str(folder / "store"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
     # A pair's ranks differ from their ranks in the world.
     pairs = [dist.new_group(members, patience) for members in ([0, 2], [1, 3])]
-    alone = [dist.new_group([member], patience) for member in range(RANKS)]
-    groups = {1: alone[rank], 2: pairs[rank % 2], 4: None, "foreign": pairs[1 - rank % 2]}
+    singles = [dist.new_group([member], patience) for member in range(RANKS)]
+    groups = {1: singles[rank], 2: pairs[rank % 2], 4: None, "foreign": pairs[1 - rank % 2]}
     with (folder / f"{rank}.jsonl").open("w") as report:
-        for name, check in checks_for(backends).items():
+        for name, check in JOBS[job].items():
             torch.manual_seed(0)
-            failure = None
+            failure, start = None, time.monotonic()
             try:
-                check(device, groups)
+                check("cuda" if job in GPU_JOBS else "cpu", groups)
             except (Exception, pytest.fail.Exception):
                 failure = traceback.format_exc()
             print(json.dumps([name, failure]), file=report, flush=True)
+            print(f"rank {rank}, {name}: {time.monotonic() - start:.1f} s", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    folder, device, *backends = sys.argv[1:]
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    if device == "cpu":
-        import torch._dynamo  # Once for all four, which are forked.
-    context = multiprocessing.get_context("fork" if device == "cpu" else "spawn")
-    ranks = [context.Process(target=serve, args=(rank, Path(folder), device, backends)) for rank in range(RANKS)]
+    folder, job = sys.argv[1:]
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    context = multiprocessing.get_context("spawn" if job in GPU_JOBS else "fork")  # Forked, they share the imports.
+    ranks = [context.Process(target=serve, args=(rank, Path(folder), job)) for rank in range(RANKS)]
     for process in ranks:
         process.start()
     deadline = time.monotonic() + 400

@@ -1,5 +1,6 @@
 """Rings of any size in one process, a rank at a time, with the transport replaced."""
 
+import contextlib
 import inspect
 import math
 import random
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import warpwave as ww
 from tests.attn.parallel.cases import Case, documents, learned, rotary
-from warpwave.attn.parallel import api, link
+from warpwave.attn.parallel import api
 from warpwave.attn.parallel.sharding import joined, shard_of
 from warpwave.attn.parallel.total import Total
 from warpwave.attn.parallel.zigzag import Zigzag
@@ -41,8 +42,10 @@ class Lockstep:
             x.copy_(arrived)
         return lambda: None
 
-    def agreeing(self, facts):
-        return link.Link.agreeing(Replay(0, [()]), facts)
+
+def stand_in(monkeypatch, link):
+    monkeypatch.setattr(api, "Link", lambda group, device: link)
+    monkeypatch.setattr(api, "agreeing", lambda group: contextlib.nullcontext({}))
 
 
 def in_turns(case, ranks, monkeypatch):
@@ -51,7 +54,7 @@ def in_turns(case, ranks, monkeypatch):
     attend = partial(ww.parallel.attention, return_lse=True, backend="reference")
     while len(results) < ranks:
         for rank in sorted(set(range(ranks)) - set(results)):
-            monkeypatch.setattr(api, "Link", lambda group, device, rank=rank: Lockstep(rank, ranks, mail))
+            stand_in(monkeypatch, Lockstep(rank, ranks, mail))
             try:
                 results[rank] = case.run(attend, partial(shard_of, rank=rank, ranks=ranks))
             except Stopped:
@@ -173,10 +176,12 @@ def test_nothing_is_read_on_the_host(monkeypatch):
     more = {"rotary": rotary("cuda", 100, 8), "sinks": learned("cuda", 4)}
     torch.cuda.set_sync_debug_mode("error")
     try:
-        out, _ = api.Call(others, q, k, v, Options("thd", right=0, backend="reference"), seqs, **more).run()
-        out.sum().backward()
+        call = api.Call(others, q, k, v, Options("thd", right=0, backend="reference"), seqs, **more)
+        facts = call.facts()
+        call.run()[0].sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    assert facts["seqs"] == "2 sequences"
     assert q.grad.any()
 
 
@@ -197,7 +202,7 @@ X, PACKED = torch.zeros(1, 8, 2, 8), {"layout": "thd", **dict.fromkeys("qkv", to
         ({"score_mod": print}, NotImplementedError, "does not take score_mod"),
         ({"kv_seqs": documents("cpu", 3)}, NotImplementedError, "does not take kv_seqs"),
         ({"q": X[:, :4]}, NotImplementedError, "q has 4 tokens and k has 8"),
-        ({"q": None}, TypeError, "q must be a tensor"),
+        ({"q": None}, TypeError, "must be tensors, not NoneType"),
         (dict.fromkeys("qkv", X[:, :7]), ValueError, "q has 7 tokens.*parallel.shard"),
         ({"backend": "hopper"}, NotImplementedError, "'hopper' cannot run"),
         ({"sinks": torch.zeros(3)}, ValueError, "sinks has shape"),
@@ -210,7 +215,7 @@ X, PACKED = torch.zeros(1, 8, 2, 8), {"layout": "thd", **dict.fromkeys("qkv", to
 )
 def test_bad_input_raises_before_anything_is_sent(arguments, error, message, monkeypatch):
     mail = {}
-    monkeypatch.setattr(api, "Link", lambda group, device: Lockstep(0, 2, mail))
+    stand_in(monkeypatch, Lockstep(0, 2, mail))
     with pytest.raises(error, match=message):
         ww.parallel.attention(**dict.fromkeys("qkv", X) | arguments)
     assert not mail

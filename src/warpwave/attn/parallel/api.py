@@ -10,7 +10,8 @@ from torch import Tensor
 from warpwave.attn import execute, extras
 from warpwave.attn.api import indices_of, normalise
 from warpwave.attn.checks import check_values
-from warpwave.attn.inputs import Sequences, require_tensor
+from warpwave.attn.inputs import Sequences
+from warpwave.attn.parallel.agreement import agreeing
 from warpwave.attn.parallel.link import Link, Neighbours
 from warpwave.attn.parallel.ring import AroundTheRing, Ring
 from warpwave.attn.parallel.sharding import chunk_of, shard_of
@@ -21,6 +22,7 @@ from warpwave.attn.rotary import Rotary, check_rotary, rotate
 from warpwave.layers.rows import extents_of, may_read_values, rows_of
 
 
+@torch.compiler.disable
 def attention(
     q: Tensor,
     k: Tensor,
@@ -56,18 +58,14 @@ def attention(
         The output, or (output, lse). The gradients of q, k and v are those of the sum of all ranks' losses. Those of
         `sinks` and `alibi` are this rank's part, to be summed over the ranks like any other weight's.
     """
-    arguments = dict(locals())
-    if torch.compiler.is_compiling():  # The graph breaks here.
-        return torch.compiler.disable(attention)(**arguments)
-    require_tensor("q", q)
-    link = Link(group, q.device)
-    with link.agreeing(lambda: call.facts()):
+    with agreeing(group) as facts:
         refused = {"kv_seqs": kv_seqs, "dropout": dropout or None, "bias": bias, "mask": mask, "score_mod": score_mod}
         for name, value in refused.items():
             if value is not None:
                 raise NotImplementedError(f"parallel.attention does not take {name}")
         q, k, v, options = normalise(q, k, v, layout, causal, align, window, scale, deterministic, backend)
-        call: Call = Call(link, q, k, v, options, seqs, alibi, rotary, softcap, sinks)
+        call = Call(Link(group, q.device), q, k, v, options, seqs, alibi, rotary, softcap, sinks)
+        facts.update(call.facts())
     results = call.run()
     return results if return_lse else results[0]
 
@@ -110,23 +108,24 @@ class Call:
         self._ring = Ring(link, zigzag, options, fused=not isinstance(backend, Reference))
 
     def facts(self) -> dict[str, object]:
-        """What every rank must have alike. This reads `seqs` on the host."""
+        """What every rank must have alike."""
         whole, options = self._whole, self._whole.options
-        seqs = None
-        if self._indices is not NO_INDICES:
+        seqs = None if self._indices is NO_INDICES else f"{whole.sequences} sequences"
+        if seqs is not None and may_read_values(self._device):
             extents = torch.stack(self._extents()).tolist()
-            seqs = f"{whole.sequences} sequences of {sum(extents[1])} tokens (crc {zlib.crc32(str(extents).encode())})"
+            seqs += f" of {sum(extents[1])} tokens (crc {zlib.crc32(str(extents).encode())})"
         return {
             "the call": "attention",
             "layout": options.layout,
             **{f"the shape of {name}": shape for name, shape in zip("qkv", self._shapes, strict=True)},
             "dtype": whole.dtype,
+            "the type of device": self._device.type,
             "causal or window": (options.left, options.right),
             "scale": whole.scale,
             "seqs": seqs,
             "softcap": options.variant.softcap,
             "alibi or sinks": options.variant.names or None,
-            "whether rotary is given": self._rotary is not None,
+            "rotary": self._rotary and f"{self._rotary.cos.shape[1]} pairs, interleaved={self._rotary.interleaved}",
             "whether gradients are wanted": self._learning,
         }
 

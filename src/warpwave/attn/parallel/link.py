@@ -1,17 +1,11 @@
-"""All that context parallelism asks of `torch.distributed`."""
+"""Moving tensors between the ranks of a `torch.distributed` group."""
 
-import contextlib
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-from warpwave.layers.rows import may_read_values
-
-_FACTS_BYTES = 2048
 
 
 class Parcel:
@@ -53,15 +47,20 @@ def place_in(group: Any) -> tuple[int, int]:
     return dist.get_rank(group), dist.get_world_size(group)
 
 
+def backends_of(group: Any) -> dict[str, str]:
+    """By the type of device, such as {"cpu": "gloo", "cuda": "nccl"}."""
+    return dict(entry.partition(":")[::2] for entry in dist.get_backend_config(group).split(","))
+
+
 class Link:
     """A process group, for tensors on one device."""
 
     def __init__(self, group: Any, device: torch.device) -> None:
         self.rank, self.ranks = place_in(group)
-        self._group, self._device = group, device
-        config = dist.get_backend_config(group)
-        backend = dict(entry.partition(":")[::2] for entry in config.split(",")).get(device.type)
+        self._group = group
+        backend = backends_of(group).get(device.type)
         if backend is None:
+            config = dist.get_backend_config(group)
             raise ValueError(f"the tensors are on {device}, which group has no backend for: it has {config}")
         self._staged = backend == "gloo" and device.type != "cpu"  # Gloo sends only from the host's memory.
         self._wire = torch.device("cpu") if self._staged else device
@@ -79,7 +78,7 @@ class Link:
         batch += [dist.P2POp(dist.isend, x, group=self._group, group_peer=after) for x in going]
         works = dist.batch_isend_irecv(batch)
 
-        def wait(alive: object = going) -> None:
+        def wait(alive: object = going) -> None:  # Staged copies have no other owner.
             for work in works:
                 work.wait()  # Under NCCL the current stream waits, and the host goes on.
             if self._staged:
@@ -100,36 +99,3 @@ class Link:
         total = x.to(self._wire, wide, copy=True, memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self._group)
         return total.to(x)
-
-    @contextlib.contextmanager
-    def agreeing(self, facts: Callable[[], dict[str, object]]) -> Iterator[None]:
-        """Raise on every rank if the body raises on any, or if their `facts` differ after it.
-
-        This waits for the other ranks, so it is done only where the host waits anyway or WARPWAVE_CHECK asks.
-        """
-        if self.ranks == 1 or not (self._staged or may_read_values(self._device)):
-            yield
-            return
-        try:
-            yield
-            own = {name: str(value) for name, value in facts().items()}
-        except (TypeError, ValueError, NotImplementedError) as error:
-            self._exchange({"error": str(error)[: _FACTS_BYTES // 16]})
-            raise
-        everyone = self._exchange(own)
-        for rank, theirs in enumerate(everyone):
-            if "error" in theirs:
-                raise ValueError(f"rank {rank} of the group refused this call: {theirs['error']}")
-        for name in own:
-            for rank, theirs in enumerate(everyone):
-                if theirs.get(name) != everyone[0].get(name):
-                    raise ValueError(
-                        f"the ranks disagree on {name}: rank 0 of the group has {everyone[0].get(name)}, "
-                        f"and rank {rank} has {theirs.get(name)}"
-                    )
-
-    def _exchange(self, facts: dict[str, str]) -> list[dict[str, str]]:
-        text = json.dumps(facts).encode().ljust(_FACTS_BYTES)
-        assert len(text) == _FACTS_BYTES
-        parts = self.from_all(torch.frombuffer(bytearray(text), dtype=torch.uint8))
-        return [json.loads(bytes(part.tolist())) for part in parts]

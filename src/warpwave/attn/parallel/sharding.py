@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from warpwave.attn.inputs import require_tensor
+from warpwave.attn.parallel.agreement import agreeing
 from warpwave.attn.parallel.link import Link, place_in
 from warpwave.attn.parallel.zigzag import Zigzag
 
@@ -21,13 +22,14 @@ def shard(x: Tensor, dim: int, *, group: Any = None) -> Tensor:
     return shard_of(x, _axis(x, dim), rank, ranks)
 
 
+@torch.compiler.disable
 def gather(x: Tensor, dim: int, *, group: Any = None) -> Tensor:
     """The whole tensor, on every rank, from each rank's shard `x`. Its gradient is summed over the ranks."""
-    require_tensor("x", x)
-    link = Link(group, x.device)
-    with link.agreeing(lambda: {"the call": "gather", "x": (tuple(x.shape), x.dtype), "dim": dim}):
-        dim = _axis(x, dim)
+    with agreeing(group) as facts:
+        dim, link = _axis(x, dim), Link(group, x.device)
         chunk_of("x", x.shape[dim])
+        facts.update({"the call": "gather", "x": (tuple(x.shape), x.dtype, x.device.type), "dim": dim})
+        facts["whether gradients are wanted"] = x.requires_grad and torch.is_grad_enabled()
     return _Gather.apply(x, dim, link)
 
 
