@@ -1,9 +1,10 @@
-"""Run by test_processes.py: four gloo processes on loopback go through every check, each as one rank.
+"""Run by test_processes.py as `ranks_job.py FOLDER JOB RANK...`: four gloo processes on loopback go through a job.
 
 A check asserts only after its last transfer, so that one rank's failure leaves no other waiting.
 """
 
 import datetime
+import faulthandler
 import json
 import math
 import multiprocessing
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -33,7 +35,8 @@ KERNEL_CASES = ("causal", "full", "packed", "varied")
 def kernel_case(name, device, interpreted=False):
     """Each adds one variant of the kernels, which keeps a GPU's compiles few. Chunks end inside tiles."""
     length, batch, heads = (8 * 7, 1, (2, 1)) if interpreted else (8 * (147 if device == "cuda" else 19), 2, (4, 2))
-    shape = {"heads": heads, "dims": (64, 64), "dtype": torch.float16 if interpreted else torch.bfloat16}
+    dim = 128 if device == "cuda" else 64
+    shape = {"heads": heads, "dims": (dim, dim), "dtype": torch.float16 if interpreted else torch.bfloat16}
     if name == "packed":
         seqs = documents(device, 1, length // 3, 0, 3, length // 2)
         return Case(device, length, layout="thd", causal=True, seqs=seqs, **shape)
@@ -150,6 +153,23 @@ def check_shard_and_gather(device, groups):
     assert x.grad.equal(own * (1.0 + 2 + 3 + 4))
 
 
+def check_any_dtype_is_gathered_whole(device, groups):
+    """Files of token ids are often in uint16."""
+    dtypes = (torch.uint16, torch.int16, torch.bool, torch.float8_e4m3fn, torch.float64, torch.complex64)
+    wholes = [torch.arange(48).view(3, 16).to(dtype).T for dtype in dtypes] + [torch.zeros(0, 3), torch.zeros(8, 0)]
+    with torch.inference_mode():
+        found = [ww.parallel.gather(ww.parallel.shard(x, np.int64(0)), np.int64(-2)) for x in wholes]
+    assert [(x.dtype, x.shape, x.tolist()) for x in found] == [(x.dtype, x.shape, x.tolist()) for x in wholes]
+
+
+def check_function_transforms_are_refused(device, groups):
+    x = torch.zeros(1, 8, 2, 8)
+    for call in (lambda q: ww.parallel.attention(q, x, x).sum(), lambda q: ww.parallel.gather(q, 1).sum()):
+        for transform in (torch.vmap, torch.func.grad):
+            with pytest.raises(NotImplementedError, match=r"vmap or torch\.func"):
+                transform(call)(x)
+
+
 def check_transfers_arrive_while_kernels_run(device, groups):
     """Inside each call of the backend, and with no wait on the transfer, its buffers fill with the neighbour's data."""
     events, coming, real_post = [], [], Link.post
@@ -238,6 +258,13 @@ def check_ranks_that_disagree_all_get_an_error(device, groups):
     assert all(wanted in message for wanted, message in messages.items()), messages
 
 
+def check_ranks_that_agree_exchange_only_a_checksum(device, groups):
+    x = torch.ones(1, 8, 2, 8)
+    with mock.patch.object(dist, "all_gather_object") as exchange:
+        assert ww.parallel.attention(x, x, x, backend="reference").allclose(x)
+    exchange.assert_not_called()
+
+
 def check_a_length_that_does_not_divide_and_a_foreign_group_are_refused(device, groups):
     with pytest.raises(ValueError, match="20 tokens along dim 1, and 4 ranks need a multiple of 8; pad it to 24"):
         ww.parallel.shard(torch.zeros(1, 20), 1)
@@ -302,6 +329,7 @@ GPU_JOBS = ("portable", "hopper")
 
 
 def serve(rank, folder, job):
+    faulthandler.dump_traceback_later(300, exit=True)  # A rank that hangs says where, and ends.
     torch.set_num_threads(1)
     patience = datetime.timedelta(seconds=120)
     store = dist.FileStore(str(folder / "store"), RANKS)
@@ -325,14 +353,12 @@ def serve(rank, folder, job):
 
 
 if __name__ == "__main__":
-    folder, job = sys.argv[1:]
+    folder, job, *numbers = sys.argv[1:]
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    context = multiprocessing.get_context("spawn" if job in GPU_JOBS else "fork")  # Forked, they share the imports.
-    ranks = [context.Process(target=serve, args=(rank, Path(folder), job)) for rank in range(RANKS)]
-    for process in ranks:
+    fork = multiprocessing.get_context("fork")
+    others = [fork.Process(target=serve, args=(int(rank), Path(folder), job), daemon=True) for rank in numbers[1:]]
+    for process in others:
         process.start()
-    deadline = time.monotonic() + 400
-    for process in ranks:
-        process.join(max(deadline - time.monotonic(), 0))
-        process.kill()
-    sys.exit(any(process.exitcode != 0 for process in ranks))
+    serve(int(numbers[0]), Path(folder), job)
+    for process in others:
+        process.join()

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from filelock import FileLock
@@ -27,14 +28,19 @@ def finished(tmp_path_factory):
     def folder_of(job):
         folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"ranks-{job}"
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        ranks = [str(rank) for rank in range(ranks_job.RANKS)]
+        starts = [[rank] for rank in ranks]
         if job not in ranks_job.GPU_JOBS:
+            starts = [ranks]  # One process forks the others, which share its imports. CUDA does not survive that.
             environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
                 folder.mkdir()
                 with (folder / "log").open("w") as log:
                     command = [sys.executable, ranks_job.__file__, folder, job]
-                    subprocess.run(command, env=environment, stdout=log, stderr=log, check=False)
+                    start = partial(subprocess.Popen, env=environment, stdout=log, stderr=log)
+                    for process in [start([*command, *some]) for some in starts]:
+                        process.wait()
         return folder
 
     return folder_of

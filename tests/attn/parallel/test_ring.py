@@ -6,6 +6,7 @@ import math
 import random
 import weakref
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_random_calls_equal_one_process(seed, device, monkeypatch):
     options = {name: value for name, value in options.items() if draw.random() < (0.7 if name == "causal" else 0.35)}
     if layout == "thd":  # Documents in any order, with gaps between some.
         cuts = sorted([0, length, *(draw.randint(0, length) for _ in range(draw.randint(0, 5)))])
-        places = [(a, b - a - (b - a > 2 and draw.random() < 0.3)) for a, b in zip(cuts, cuts[1:], strict=False)]
+        places = [(a, b - a - (b - a > 2 and draw.random() < 0.3)) for a, b in pairwise(cuts)]
         starts, lengths = zip(*draw.sample(places, len(places)), strict=True)
         options["seqs"] = ww.Sequences(lengths=ints(lengths), starts=ints(starts))
     elif draw.random() < 0.5:

@@ -1,9 +1,11 @@
 """Making one rank's bad input an error on every rank, so that none is left waiting for it."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from warpwave.attn.parallel.link import backends_of, place_in
@@ -17,6 +19,8 @@ def agreeing(group: Any) -> Iterator[dict[str, object]]:
 
     The ranks talk through the group's backend for CPU tensors, which waits for no GPU. Without one they do not talk.
     """
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("warpwave.parallel does not run under vmap or torch.func; use torch.autograd")
     facts: dict[str, object] = {}
     if place_in(group)[1] == 1 or "cpu" not in backends_of(group):
         yield facts
@@ -30,8 +34,12 @@ def agreeing(group: Any) -> Iterator[dict[str, object]]:
 
 
 def _exchange(own: dict[str, str], group: Any) -> list[dict[str, str]]:
-    everyone = [own] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, own, group=group)
+    """Every rank's facts. While they are alike, as at every layer of a sound run, only a checksum travels."""
+    everyone, checksum = [own] * dist.get_world_size(group), zlib.crc32(ascii(own).encode())
+    extremes = torch.tensor([checksum, -checksum], device="cpu")
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.tolist() != [checksum, -checksum]:
+        dist.all_gather_object(everyone, own, group=group)
     return everyone
 
 

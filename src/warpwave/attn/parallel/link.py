@@ -88,11 +88,13 @@ class Link:
         return wait
 
     def from_all(self, x: Tensor) -> list[Tensor]:
-        """Every rank's `x`, on the device that it travelled by."""
-        x = x.to(self._wire).contiguous()
-        parts = [torch.empty_like(x) for _ in range(self.ranks)]
-        dist.all_gather(parts, x, group=self._group)
-        return parts
+        """Every rank's `x`, on the device that it travelled by. It goes as bytes: no backend takes 16-bit integers."""
+        parts = torch.empty((self.ranks, *x.shape), dtype=x.dtype, device=self._wire)
+        if x.numel():
+            raw = list(parts.view(self.ranks, -1).view(torch.uint8))
+            parts[self.rank] = x
+            dist.all_gather(raw, raw[self.rank].clone(), group=self._group)
+        return list(parts)
 
     def summed(self, x: Tensor) -> Tensor:
         wide = torch.promote_types(x.dtype, torch.float32)

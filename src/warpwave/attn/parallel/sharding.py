@@ -1,5 +1,6 @@
 """`shard` and `gather`: between a whole tensor and the rows of it that each rank holds."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -57,9 +58,9 @@ def chunk_of(name: str, tokens: int) -> int:
 
 def _axis(x: Tensor, dim: int) -> int:
     require_tensor("x", x)
-    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+    if not isinstance(dim, Integral) or not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim is {dim!r}; it must be the axis of tokens in x, whose shape is {tuple(x.shape)}")
-    return dim % x.ndim
+    return int(dim) % x.ndim
 
 
 class _Gather(torch.autograd.Function):
