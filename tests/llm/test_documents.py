@@ -1,10 +1,11 @@
 import gzip
 import json
+from pathlib import Path
 
 import pytest
 
-from warpwave.llm import demo
-from warpwave.llm.documents import read_documents
+from warpwave.llm.documents import read_documents, records
+from warpwave.llm.training import demo
 
 # U+2028 ends a line for str.splitlines, but not in JSONL.
 TEXTS = ["Première ligne\nsecond line", "日本語 and 🙂", "one\u2028record"]
@@ -77,3 +78,25 @@ def test_the_demonstration_has_plenty_of_text_and_repeats_none():
     documents = demo.documents()
     assert sum(map(len, documents)) > 100_000
     assert len(set(documents)) == len(documents)
+
+
+@pytest.mark.parametrize("block", [1, 2, 3, 7, 64])
+def test_where_the_blocks_of_a_file_end_changes_nothing(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("warpwave.llm.documents._BLOCK", block)
+    start = ["x" * 5000]  # Past what is read at once to tell JSON from text.
+    given = [{"n": -1.5e30, "ok": True, "text": text, "none": None} for text in start + TEXTS]
+    content = "".join(json.dumps(record, ensure_ascii=i % 2 == 0) + "\r\n\r\n" for i, record in enumerate(given))
+    for encoding in ("utf-8", "utf-16"):
+        assert read(tmp_path, content.encode(encoding)) == start + TEXTS
+        text = "\n\n".join(start + TEXTS)
+        assert read(tmp_path, f"{text}\n\n".replace("\n", "\r\n").encode(encoding), "data.txt") == [text]
+    for bad, message in [(b'{"text": tru}', "not valid JSON"), (b"12345", "got 12345"), (b'"\xe9"', "cannot decode")]:
+        with pytest.raises(ValueError, match=f"line 9: .*{message}"):
+            read(tmp_path, content.encode() + bad + b"\n" + JSONL.encode())
+
+
+def test_a_bad_line_is_reported_without_reading_the_rest():
+    pieces = iter([JSONL + '{"text": "cut\n', *[JSONL] * 100])
+    with pytest.raises(ValueError, match="line 4: not valid JSON"):
+        list(records(pieces, Path("data.jsonl")))
+    assert len(list(pieces)) > 90

@@ -17,6 +17,7 @@ from warpwave.llm.training.data.store import Store
 from warpwave.llm.training.data.tokens import Encoder
 
 _HELD_OUT_BATCHES = 8
+_TABLES = (".csv", ".tsv")
 
 
 class Corpus:
@@ -82,6 +83,8 @@ def _fill(store: Store, data: str | os.PathLike[str] | Iterable[Any], source: st
         if is_json:
             intake.take_records(records)
         elif first := next(pieces, ""):
+            if path.suffix.lower() in _TABLES:
+                intake.notes.add("tables trained on as one plain text (save them as JSONL to learn answers)", name)
             intake.take_text(itertools.chain([first], pieces))
     notes = intake.notes.lines()
     if not len(store):

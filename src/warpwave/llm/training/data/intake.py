@@ -65,6 +65,8 @@ class Intake:
             note("records left out, since they have no answer to learn")
             return None
         if isinstance(shape, Completion):
+            for key in shape.unused:
+                note(f'records whose "{key}" field is not used, since they have "prompt" and "completion"')
             text = shape.prompt + shape.completion
             return _Answered(place, [Marked(text, [(len(shape.prompt), len(text))])], plain=True)
         if self._encoder.tokenizer.chat_template:

@@ -1,6 +1,7 @@
 """What a record means, in each of the shapes that data sets come in. Errors do not say where the record is."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ Message = dict[str, Any]
 
 _CHATS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "context", "input")  # Those that a record has are joined.
+_SYSTEMS = ("system", "system_prompt")
 _ANSWERS = ("completion", "output", "response", "answer")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -28,6 +30,7 @@ class Text(NamedTuple):
 class Completion(NamedTuple):
     prompt: str
     completion: str
+    unused: tuple[str, ...] = ()  # fields that other shapes put in the prompt, and whose text this one lacks
 
 
 class Chat(NamedTuple):
@@ -46,7 +49,9 @@ def parse(record: Any) -> Text | Completion | Chat:
     chat, answer = (next((key for key in keys if key in fields), None) for keys in (_CHATS, _ANSWERS))
     questions = [key for key in _QUESTIONS if key in fields]
     if "text" in fields:
-        return Text(checked_text(fields["text"], "the text"), bool(chat or (questions and answer)))
+        text = Text(checked_text(fields["text"], "the text"), bool(chat or (questions and answer)))
+        if text.text.strip() or not text.hides_answer:
+            return text
     if chat and not (isinstance(fields[chat], str) and questions and answer):
         return _chat(fields, [], _listed(fields[chat], f'"{chat}"'))
     if not (questions and answer):
@@ -54,10 +59,13 @@ def parse(record: Any) -> Text | Completion | Chat:
     if "prompt" in fields and list in (type(fields["prompt"]), type(fields[answer])):
         return _chat(fields, _turns(fields, "prompt", "user"), _turns(fields, answer, "assistant"))
     if "prompt" in fields and answer == "completion":
-        return Completion(_string(fields["prompt"], '"prompt"'), _string(fields[answer], '"completion"'))
+        prompt = _string(fields["prompt"], '"prompt"')
+        others = {key: fields[key] for key in (*_SYSTEMS, *_QUESTIONS) if isinstance(fields.get(key), str)}
+        unused = tuple(key for key in others if _string(others[key], f'"{key}"').strip() not in prompt)
+        return Completion(prompt, _string(fields[answer], '"completion"'), unused)
     if "instruction" in fields and "prompt" in fields:  # That is then the whole record written out, answer and all.
         questions.remove("prompt")
-    asked = [text for key in questions if (text := _string(fields[key], f'"{key}"')).strip()]
+    asked = [part for key in questions if (part := _string(fields[key], f'"{key}"')).strip()]
     turns = [*_history(fields), "\n\n".join(dict.fromkeys(asked)), _string(fields[answer], f'"{answer}"')]
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]
     return _chat(fields, [], messages)._replace(is_instruction=True)
@@ -68,7 +76,8 @@ def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in record.items():
         name = str(key).strip().lower()
-        if value is not None and value == value and (key == name or name not in fields):
+        absent = value is None or (isinstance(value, float) and math.isnan(value))
+        if not absent and (key == name or name not in fields):
             fields[name] = value
     return fields
 
@@ -94,7 +103,7 @@ def _chat(fields: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Chat:
         message["weight"] = 0
     if not any(message["role"] == "assistant" for message in messages[len(prompt) :]):
         raise ValueError("the conversation has no message from the assistant, so there is nothing to learn")
-    system = _string(fields.get("system", fields.get("system_prompt", "")), '"system"')
+    system = next((_string(fields[key], f'"{key}"') for key in _SYSTEMS if key in fields), "")
     if system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     roles, weights = [message["role"] for message in messages], [message.pop("weight", 1) for message in messages]
@@ -106,7 +115,14 @@ def _chat(fields: dict[str, Any], prompt: list[Any], rest: list[Any]) -> Chat:
         if index > asked and roles[index] == "assistant" and weights[index]
         if message["content"].strip() or message.get("tool_calls")
     ]
-    return Chat(messages, answers, _listed(fields.get("tools") or [], '"tools"') or None)
+    return Chat(messages, answers, [_tool(tool) for tool in _listed(fields.get("tools") or [], '"tools"')] or None)
+
+
+def _tool(given: Any) -> dict[str, Any]:
+    """ShareGPT lists bare functions, and templates take each inside a wrapper."""
+    if not isinstance(given, Mapping):
+        raise ValueError(f'each of "tools" must be an object, got {_shown(given)}')
+    return {"type": "function", "function": dict(given)} if "name" in given and "type" not in given else dict(given)
 
 
 def _turns(fields: dict[str, Any], key: str, role: str) -> list[Any]:

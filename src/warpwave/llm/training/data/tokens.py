@@ -84,6 +84,7 @@ class Encoder:
         encoded = self._encode([text for text, _ in texts])
         for index, ids in enumerate(encoded["input_ids"]):
             starts, ends = _offsets(encoded, index).T
+            starts = np.minimum(starts, ends - 1)  # Some tokenizers give a token of spaces no width, at its end.
             learnt = np.any([(ends > start) & (starts < end) for start, end in texts[index].answers], axis=0)
             stored = np.where(learnt, ids, np.invert(np.array(ids, np.int32))).tolist()
             if plain[index]:

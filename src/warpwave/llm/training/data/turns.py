@@ -85,6 +85,10 @@ class Writer:
         earlier, message = chat.messages[:index], chat.messages[index]
         whole = self._text([*earlier, message], chat.tools)
         prompt = self._text(earlier, chat.tools, to_reply=True)
+        if "</think>" in (content := message["content"] or "") and _squeezed(content) not in _squeezed(whole):
+            # DeepSeek-R1's template drops the reasoning even of the last turn, where the model does write it.
+            probe = self._text([*earlier, message | {"content": _ANSWERED}], chat.tools)
+            whole = content.join(probe.rsplit(_ANSWERED, 1))
         start = len(prompt)
         if not (self._prompts and whole.startswith(prompt)):
             probe = self._text([*earlier, {"role": "assistant", "content": _ANSWERED}], chat.tools)
