@@ -8,10 +8,15 @@ from torch import Tensor
 
 
 def followed(x: Tensor) -> Tensor:
+    dtype = dtype_followed(x)
+    return x if dtype == x.dtype else x.to(dtype)
+
+
+def dtype_followed(x: Tensor) -> torch.dtype:
     kind = x.device.type
     if x.is_floating_point() and x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind):
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+        return torch.get_autocast_dtype(kind)
+    return x.dtype
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

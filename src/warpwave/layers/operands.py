@@ -39,3 +39,8 @@ def is_tidy(x: Tensor | None) -> bool:
 
 def copied(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
+
+
+def tidied(x: Tensor) -> Tensor:
+    """x, or a copy if a kernel could not read it. Autograd may hand over one that only a flag zeroes or negates."""
+    return x if is_tidy(x) and not (x.is_neg() or x._is_zerotensor()) else copied(x)

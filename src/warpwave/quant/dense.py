@@ -1,17 +1,15 @@
 """Products with many rows, and gradients: the weights are unpacked a piece at a time for the vendor's BLAS.
 
 Unpacking costs as much as a few hundred rows of the product. No piece splits a sum, so sums stay in float32.
-x and its gradient are in the weights' order.
+x and its gradient are in the weights' order. With `adds` there is no bias, and the product is added to the result.
 """
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from warpwave.layers.autocast import without_autocast
+from warpwave.layers.blas import summing_in_float32
 from warpwave.quant.packed import Packed
 from warpwave.quant.plan import Plan
 from warpwave.quant.problem import BLOCK, STRIP, Problem, cdiv
@@ -25,14 +23,8 @@ _SMALL = 2**22
 Step = Callable[[int, Tensor, Tensor | None, Packed, Tensor], None]
 """Of a stream, x, the bias, the weights and the result."""
 
-_REDUCTIONS = {
-    torch.float16: "allow_fp16_reduced_precision_reduction",
-    torch.bfloat16: "allow_bf16_reduced_precision_reduction",
-}
-_setting = threading.Lock()
 
-
-def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
+def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor, adds: bool = False) -> Step:
     packing, described = problem.packing, operands.describe(problem, plan, 0)
     parts = _parts(problem, packing.strips, together=16)
     unpack = [queue.bind(passes.unpack(*described, strips, range(packing.blocks))) for strips in parts]
@@ -40,13 +32,15 @@ def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
 
     def step(stream: int, x: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
         x, out, piece = x.view(problem.rows, -1), out.view(problem.rows, -1), new_piece()
-        with _summing_in_float32(x):
+        with summing_in_float32(x):
             for strips, run in zip(parts, unpack, strict=True):
                 run(stream, packed.words, packed.pairs, packed.groups, piece)
                 outputs = slice(strips.start * STRIP, strips.stop * STRIP)
                 result = out[:, outputs]
                 weights = piece[: result.shape[1], : packing.inputs].T
-                if bias is None:
+                if adds:
+                    result.addmm_(x, weights)
+                elif bias is None:
                     torch.mm(x, weights, out=result)
                 else:
                     torch.addmm(bias[outputs].to(x.dtype), x, weights, out=result)
@@ -54,7 +48,7 @@ def forward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
     return step
 
 
-def backward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
+def backward(problem: Problem, plan: Plan, queue: Queue, like: Tensor, adds: bool = False) -> Step:
     packing, described = problem.packing, operands.describe(problem, plan, problem.packing.inputs)
     parts = _parts(problem, packing.blocks, together=2)
     unpack = [queue.bind(passes.unpack(*described, range(packing.strips), blocks)) for blocks in parts]
@@ -63,12 +57,12 @@ def backward(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step:
 
     def step(stream: int, grad: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
         grad, out, piece = grad.view(problem.rows, -1), out.view(problem.rows, -1), new_piece()
-        with _summing_in_float32(grad):
+        with summing_in_float32(grad):
             for blocks, run in zip(parts, unpack, strict=True):
                 run(stream, packed.words, packed.pairs, packed.groups, piece)
                 result = out[:, blocks.start * BLOCK : blocks.stop * BLOCK]
                 weights = piece[: height * len(blocks) * BLOCK].view(height, -1)
-                torch.mm(grad, weights[: packing.outputs, : result.shape[1]], out=result)
+                result.addmm_(grad, weights[: packing.outputs, : result.shape[1]], beta=int(adds))
 
     return step
 
@@ -81,18 +75,3 @@ def _parts(problem: Problem, count: int, together: int) -> list[range]:
     parts = cdiv(whole, min(room, MOST_IN_A_PIECE))
     size = cdiv(count, parts * together) * together
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
-
-
-@contextlib.contextmanager
-def _summing_in_float32(x: Tensor) -> Iterator[None]:
-    """PyTorch lets cuBLAS add its own splits in 16 bits, and only a process-wide setting forbids that."""
-    name, settings = _REDUCTIONS.get(x.dtype), torch.backends.cuda.matmul
-    with torch.no_grad(), without_autocast(x.device), _setting:
-        loose = name if name is not None and getattr(settings, name) else None
-        if loose:
-            setattr(settings, loose, False)
-        try:
-            yield
-        finally:
-            if loose:
-                setattr(settings, loose, True)

@@ -1,5 +1,6 @@
 """From tensors to results: checking and choosing a backend once for each signature, then running it."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -12,23 +13,28 @@ from warpwave.quant.plan import Plan, make_plan
 from warpwave.quant.problem import DTYPES, Problem
 from warpwave.runtime import backends, queues
 
-Product = Callable[[Tensor, Tensor | None, Packed], Tensor]
+Product = Callable[..., Tensor]
 _slot: Callable[..., list[Product]] = queues.slots()
 
 
-def multiply(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool) -> Tensor:
-    """A new contiguous tensor. This is on every call's path, so it only builds a flat cache key."""
+def multiply(
+    x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool, onto: Tensor | None = None
+) -> Tensor:
+    """A new contiguous tensor; or with no bias, `onto`, which is such a tensor, after the product is added to it.
+
+    This is on every call's path, so it only builds a flat cache key.
+    """
     words, pairs, order, groups, packing = packed
     known = _slot(
         packing, backend, transposed, backends.setting(), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16,
         words.device, words.dtype, (words.data_ptr() | pairs.data_ptr()) % 16,
-        words.is_contiguous() and pairs.is_contiguous(),
+        words.is_contiguous() and pairs.is_contiguous(), onto is None,
         order is None or order.data_ptr() % 16 - 16, groups is None or groups.data_ptr() % 16 - 16,
         bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() % 16),
     )  # fmt: skip
     if not known:
-        known.append(_prepare(x, bias, packed, backend, transposed))
-    return known[0](x, bias, packed)
+        known.append(_prepare(x, bias, packed, backend, transposed, onto is not None))
+    return known[0](x, bias, packed) if onto is None else known[0](x, bias, packed, onto)
 
 
 def validate(x: Tensor, bias: Tensor | None, packed: Packed, transposed: bool) -> None:
@@ -60,14 +66,24 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _prepare(x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool) -> Product:
+def _prepare(
+    x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool, adds: bool
+) -> Product:
     validate(x, bias, packed, transposed)
     problem = problem_of(x, packed, transposed)
     plan = plan_of(problem, x.device, backend)
     if plan.backend == "reference" and "reference" not in (backend, backends.best_allowed()):
         backends.warn_of_reference(plan.target, plan.declined["portable"])
     if plan.backend == "reference" or not (x.numel() and packed.words.numel()):  # Or nothing to launch on.
-        return lambda x, bias, packed: reference.multiply(x, packed, bias, transposed)
-    from warpwave.quant import fused  # This needs Triton.
+        product: Product = functools.partial(_reference, transposed)
+    else:
+        from warpwave.quant import fused  # This needs Triton.
 
-    return fused.prepare(x, bias, packed, problem, plan)
+        if adds and fused.can_add(problem, plan):
+            return fused.prepare(x, bias, packed, problem, plan, adds)
+        product = fused.prepare(x, bias, packed, problem, plan)
+    return (lambda x, bias, packed, onto: onto.add_(product(x, bias, packed))) if adds else product
+
+
+def _reference(transposed: bool, x: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
+    return reference.multiply(x, packed, bias, transposed)

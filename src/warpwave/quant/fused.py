@@ -17,10 +17,15 @@ from warpwave.runtime import queues
 from warpwave.runtime.launch import Queue
 
 
+def can_add(problem: Problem, plan: Plan) -> bool:
+    """Whether BLAS writes the result, and so can add to what is there."""
+    return not problem.reordered if problem.transposed else plan.tiles.kernel == "dense"
+
+
 def prepare(
-    x: Tensor, bias: Tensor | None, packed: Packed, problem: Problem, plan: Plan
-) -> Callable[[Tensor, Tensor | None, Packed], Tensor]:
-    """For every call with these shapes, strides and alignments."""
+    x: Tensor, bias: Tensor | None, packed: Packed, problem: Problem, plan: Plan, adds: bool = False
+) -> Callable[..., Tensor]:
+    """For every call with these shapes, strides and alignments. With `adds`, each brings a tensor to add to."""
     packing, device, queue = problem.packing, x.device, queues.queue_of(x.device)
     width = packing.inputs if problem.transposed else packing.outputs
     new_out = queues.allocator(device, (*x.shape[:-1], width), x.dtype)
@@ -28,23 +33,25 @@ def prepare(
     # Views into a flat buffer, as sharding and offloading make them, may lie anywhere.
     copies = stride is None, not is_tidy(bias), not all(map(is_tidy, packed[:4]))
     untidy, stride = any(copies), x.shape[-1] if stride is None else stride
-    if problem.transposed:
-        step = (_restoring if problem.reordered else dense.backward)(problem, plan, queue, x)
+    if problem.transposed and problem.reordered:
+        step = _restoring(problem, plan, queue, x)
+    elif problem.transposed:
+        step = dense.backward(problem, plan, queue, x, adds)
     elif problem.reordered and (plan.backend, plan.tiles.kernel) != ("hopper", "vector"):
-        step = _reordering(problem, plan, queue, x, stride)
+        step = _reordering(problem, plan, queue, x, stride, adds)
     else:
-        step = _product(problem, plan, queue, x, stride)
+        step = _product(problem, plan, queue, x, stride, adds)
 
-    def run(x: Tensor, bias: Tensor | None, packed: Packed) -> Tensor:
+    def run(x: Tensor, bias: Tensor | None, packed: Packed, onto: Tensor | None = None) -> Tensor:
         stream = queue.stream()
         if stream is None:
             with torch.cuda.device(device):
-                return run(x, bias, packed)
+                return run(x, bias, packed, onto)
         if untidy:
             x = copied(x) if copies[0] else x
             bias = copied(bias) if copies[1] and bias is not None else bias
             packed = _tidied(packed) if copies[2] else packed
-        out = new_out()
+        out = new_out() if onto is None else onto
         step(stream, x, bias, packed, out)
         return out
 
@@ -57,11 +64,11 @@ def _tidied(packed: Packed) -> Packed:
     return Packed(copied(words), copied(pairs), order, groups, packing)
 
 
-def _reordering(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int) -> Step:
+def _reordering(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int, adds: bool) -> Step:
     """The product, after a pass that puts x in the weights' order."""
     inputs = problem.packing.inputs
     reorder = queue.bind(passes.reorder(problem, plan, stride))
-    product = _product(problem, plan, queue, like, inputs)
+    product = _product(problem, plan, queue, like, inputs, adds)
     new_x = queues.allocator(like.device, (problem.rows, inputs), like.dtype)
 
     def step(stream: int, x: Tensor, bias: Tensor | None, packed: Packed, out: Tensor) -> None:
@@ -88,9 +95,9 @@ def _restoring(problem: Problem, plan: Plan, queue: Queue, like: Tensor) -> Step
     return step
 
 
-def _product(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int) -> Step:
+def _product(problem: Problem, plan: Plan, queue: Queue, like: Tensor, stride: int, adds: bool) -> Step:
     if plan.tiles.kernel == "dense":
-        return dense.forward(problem, plan, queue, like)
+        return dense.forward(problem, plan, queue, like, adds)
     spec, sizes = operands.describe(problem, plan, stride)
     if plan.backend == "portable":
         from warpwave.quant.portable.kernels import product

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from warpwave.layers.tanh import tanh as tanh
+
 
 @triton.jit
 def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
@@ -44,13 +46,6 @@ def log1p(x: tl.tensor) -> tl.tensor:
     """The quotient undoes the rounding of the sum."""
     total = 1 + x
     return tl.where(total == 1, x, tl.log(total) * tl.where(x > 1, 1.0, x / (total - 1)))
-
-
-@triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    return tl.where(square < 0.09, series, 1 - 2 / (tl.exp2(x * 2.8853900817779268) + 1))
 
 
 @triton.jit

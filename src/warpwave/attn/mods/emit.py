@@ -85,7 +85,8 @@ def _code(name: str, parameters: str, writer: Writer, last: str) -> Code:
 @functools.cache
 def _jit(name: str, rest: str) -> Any:
     # Triton's disk cache knows a function inside a constexpr by its name alone, so the name is a digest of the code.
-    name += "_" + hashlib.sha256((rest + inspect.getsource(arithmetic)).encode()).hexdigest()[:24]
+    called = inspect.getsource(arithmetic) + inspect.getsource(arithmetic.tanh.fn)
+    name += "_" + hashlib.sha256((rest + called).encode()).hexdigest()[:24]
     source, file = f"def {name}{rest}", f"<warpwave {name}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # Triton reads source.
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "arithmetic": arithmetic}

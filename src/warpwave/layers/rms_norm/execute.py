@@ -16,17 +16,21 @@ _slot: Callable[..., list[Norm]] = queues.slots()
 def rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The norm of `x + residual` over the last axis, and that sum. There are no gradients."""
+    """The norm of `x + residual` over the last axis, and that sum. For gradients, see `ops`."""
     known = _slot(eps, backend, backends.setting(), *map(operands.signature, (x, residual, weight)))
     if not known:
         known.append(_prepare(x, residual, weight, eps, backend))
     return known[0](x, residual, weight, eps)
 
 
-def _prepare(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, backend: str | None) -> Norm:
+def check(x: Tensor, weight: Tensor) -> None:
     operands.check_floats("x", x)
     if weight.shape != x.shape[-1:] or weight.device != x.device:
         raise ValueError(f"the weight is {operands.described(weight)}, but x is {operands.described(x)}")
+
+
+def _prepare(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, backend: str | None) -> Norm:
+    check(x, weight)
     if residual is not None and operands.described(residual) != operands.described(x):
         raise ValueError(f"the residual is {operands.described(residual)}, but x is {operands.described(x)}")
     queue = queues.queue_of(x.device)
@@ -35,8 +39,6 @@ def _prepare(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, bac
     from warpwave.layers.rms_norm import portable  # This needs Triton.
 
     width, device = x.shape[-1], x.device
-    if width > portable.MOST_WIDTH:
-        raise NotImplementedError(f"x has {width} channels, and the kernel of RMSNorm takes {portable.MOST_WIDTH}")
     # The heads of q or k lie together, as a slice of each token's fused projection.
     heads = x.shape[-2] if x.dim() > 2 and not x.is_contiguous() else 1
     stride = operands.row_stride(x, heads * width)

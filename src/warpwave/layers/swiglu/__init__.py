@@ -1,1 +1,1 @@
-"""SwiGLU, on the result of one product for gate and up."""
+"""SwiGLU and its twin with GELU, on the results of the products for gate and up."""

@@ -1,9 +1,10 @@
 """SwiGLU in plain PyTorch."""
 
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn import functional
 
 
-def swiglu(x: Tensor) -> Tensor:
-    gate, up = x.tensor_split(2, -1)
-    return silu(gate) * up
+def swiglu(gate: Tensor, up: Tensor | None = None, gelu: bool = False) -> Tensor:
+    if up is None:
+        gate, up = gate.tensor_split(2, -1)
+    return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up

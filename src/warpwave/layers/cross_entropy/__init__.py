@@ -1,0 +1,1 @@
+"""The output projection fused with cross-entropy, so that the logits of all tokens are never held at once."""
