@@ -1,26 +1,10 @@
-"""warpwave in Hugging Face Transformers: `register()`, then `attn_implementation="warpwave"` or a 4-bit checkpoint."""
+"""warpwave in Hugging Face Transformers.
 
-from transformers import AttentionInterface, AttentionMaskInterface
+`register()`, then `attn_implementation="warpwave"` or a 4-bit checkpoint; and for training, `patch(model)`.
+"""
 
-from warpwave.compat.transformers._layer import attend
-from warpwave.compat.transformers._masks import build_mask
-from warpwave.compat.transformers._models import NAME, refuse_unreachable_models
-from warpwave.compat.transformers._quantised.routing import route_quantised_checkpoints
-from warpwave.compat.transformers._switching import return_after_timestamps, switch_whole_models
+from warpwave.compat.transformers._patching.api import Patched, patch
+from warpwave.compat.transformers._registry import register
 from warpwave.compat.transformers._watch import Watch, watch
 
-__all__ = ["Watch", "register", "watch"]
-
-
-def register() -> None:
-    """Make "warpwave" a valid `attn_implementation`, and load quantised checkpoints onto `QuantLinear`.
-
-    Calling it again changes nothing.
-    """
-    AttentionInterface.register(NAME, attend)
-    # With no mask builder under the same name, Transformers would drop padding without a word.
-    AttentionMaskInterface.register(NAME, build_mask)
-    refuse_unreachable_models()
-    switch_whole_models()
-    return_after_timestamps()
-    route_quantised_checkpoints()
+__all__ = ["Patched", "Watch", "patch", "register", "watch"]

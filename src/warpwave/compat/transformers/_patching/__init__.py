@@ -1,0 +1,1 @@
+"""`patch`: the training kernels in a loaded model, one file for each part of it."""

@@ -1,0 +1,86 @@
+"""Gated MLPs, `down(act(gate(x)) * up(x))`, with SiLU or GELU's tanh form. Gate and up may be one projection."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from warpwave.compat.transformers._patching import inspection, lora
+from warpwave.compat.transformers._patching.inspection import agree, attempt, is_hooked, noise
+from warpwave.compat.transformers._patching.swap import Stock, stock_class, twin
+from warpwave.layers.swiglu import reference
+from warpwave.layers.swiglu.ops import swiglu
+from warpwave.layers.tiled import Block, tiled
+
+_FORMS = (("gate_proj", "up_proj"), ("gate_up_proj",))
+_DOWN = "down_proj"
+
+
+@dataclass(frozen=True)
+class Mlp:
+    first: tuple[str, ...]  # the projections before the activation
+    gelu: bool
+    tile: int | None
+    backend: str | None
+
+    def __call__(self, module: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs or not inspection.is_plain(args[0]) or any(map(is_hooked, module.children())):
+            return stock(module, *args, **kwargs)
+        x, outputs = args[0], getattr(module.down_proj, "out_features", None)
+        short = self.tile is None or x.numel() <= self.tile * x.shape[-1]
+        if short or outputs is None or any(is_hooked(part) for part in module.modules() if part is not module):
+            return self._forward(module, x)
+        assert self.tile is not None
+        functions = (partial(function, module) for function in (self._forward, self._graph, inspection.trained))
+        return tiled(Block(*functions, outputs), x, self.tile)  # type: ignore[call-arg, arg-type]
+
+    def _forward(self, module: Any, x: Tensor) -> Tensor:
+        return module.down_proj(self._activated(module, x))
+
+    def _graph(self, module: Any, x: Tensor) -> Tensor:
+        return lora.graph_of(module.down_proj, self._activated(module, x))
+
+    def _activated(self, module: Any, x: Tensor) -> Tensor:
+        gate, up = (*[module._modules[name](x) for name in self.first], None)[:2]
+        assert gate is not None
+        return swiglu(gate, up, self.gelu, self.backend)
+
+
+def is_candidate(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("MLP", "Mlp", "Experts")) or _DOWN in module._modules
+
+
+def recognise(module: Any, tile: int | None, backend: str | None) -> Mlp | None:
+    first = next((form for form in _FORMS if {*form, _DOWN} <= module._modules.keys()), None)
+    if first is None or not inspection.takes_one_tensor(module) or [*module.parameters(recurse=False)]:
+        return None
+    others = {name: child for name, child in module.named_children() if name not in (*first, _DOWN)}
+    if any(True for child in others.values() for _ in child.parameters()):
+        return None
+    # Gates from 0.01 to 1000 tell the activations apart, and meet any clamp.
+    x = noise(0, 1, 6, 8) * noise(0, 1).new_tensor([0.01, 0.3, 1, 3, 30, 1000])[:, None]
+    made = {name: _Mixer(seed, 2 // len(first)) for seed, name in enumerate((*first, _DOWN), 1)}
+    made[_DOWN] = _Mixer(0, 1)
+
+    def stock() -> Any:
+        training = {name: copy.deepcopy(child).train() for name, child in others.items()}  # Dropout must show.
+        return stock_class(module).forward(twin(module, _modules=made | training, training=True), x)
+
+    got = attempt(stock)
+    for gelu in (False, True):
+        if agree(got, made[_DOWN](reference.swiglu(*[made[name](x) for name in first], gelu=gelu))):  # type: ignore[misc]
+            return Mlp(first, gelu, tile, backend)
+    return None
+
+
+class _Mixer(nn.Module):
+    """Stands for a projection: it scales each channel, so that no sum hides a small value behind a large one."""
+
+    def __init__(self, seed: int, copies: int) -> None:
+        super().__init__()
+        self.weight, self.copies = noise(seed, 8 * copies), copies
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.tile(self.copies) * self.weight
