@@ -7,6 +7,7 @@ import huggingface_hub.constants
 import pytest
 
 from tests.llm.tiny import save_model, sentences
+from tests.llm.training.runs import unplotted
 from warpwave.cli.main import main
 from warpwave.llm.settings import Settings
 from warpwave.llm.training import demo
@@ -24,6 +25,8 @@ def folder_of_data(tmp_path, monkeypatch):
     (tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in sentences()))
     (tmp_path / "empty.txt").touch()
     (tmp_path / "latin.txt").write_bytes(b"caf\xe9")
+    with unplotted():
+        yield
 
 
 def test_a_run_shows_progress_and_ends_with_its_report(model, tmp_path, capsys):

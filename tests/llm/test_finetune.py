@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import io
 import json
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.llm.tiny import save_model, sentences
+from tests.llm.training.runs import unplotted
 from warpwave.llm.finetune import finetune
 from warpwave.llm.settings import Settings
 from warpwave.llm.training import adapter, curve, pretrained
@@ -26,11 +28,19 @@ def llama(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture(scope="module")
+def usual(llama, tmp_path_factory):
+    """The report of a run with nothing changed, and what it told `on_step`."""
+    steps, output = [], tmp_path_factory.mktemp("usual")
+    return finetune(llama, sentences(), output, QUICK, on_step=lambda *step: steps.append(step)), steps
+
+
 @pytest.fixture
 def train(llama, tmp_path, device):
-    def train(model=llama, documents=None, output=tmp_path / "adapter", hooks=None, **changes):
+    def train(model=llama, documents=None, output=tmp_path / "adapter", hooks=None, plot=False, **changes):
         settings = dataclasses.replace(QUICK, **changes)
-        return finetune(model, documents or sentences(), output, settings, device=device, **(hooks or {}))
+        with contextlib.nullcontext() if plot else unplotted():
+            return finetune(model, documents or sentences(), output, settings, device=device, **(hooks or {}))
 
     return train
 
@@ -59,9 +69,8 @@ def held_out_loss_one_by_one(network, model):
     return float(torch.stack(losses) @ targets.float() / targets.sum())
 
 
-def test_training_lowers_the_held_out_loss_and_reports_how(train, device):
-    seen = []
-    report = train(hooks={"on_step": lambda *step: seen.append(step)})
+def test_training_lowers_the_held_out_loss_and_reports_how(usual, device):
+    report, seen = usual
     assert report.loss_after < report.loss_before - 0.2
     assert seen == [(step, 6, loss) for step, loss in enumerate(report.losses, start=1)]
     assert len(report.losses) == 6
@@ -84,9 +93,20 @@ def test_plain_peft_loads_the_adapter_and_unpacked_documents_give_the_reported_l
     assert (report.loss_before, report.loss_after) == pytest.approx((before, after), abs=tolerance)
 
 
-@pytest.mark.parametrize("change", [{"attention": "sdpa"}, {"attention": "eager", "patch": False}, {"checkpointing": True}, {"patch": False}, {"offload": True}, {"offload": True, "patch": False}], ids=str)
-def test_the_loss_curve_does_not_depend_on_how_it_is_computed(train, change, tolerance):
-    usual, other = train(), train(**change)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"attention": "sdpa"},
+        {"attention": "eager", "patch": False},
+        {"checkpointing": True},
+        {"patch": False},
+        {"offload": True},
+        {"offload": True, "patch": False},
+    ],
+    ids=str,
+)
+def test_the_loss_curve_does_not_depend_on_how_it_is_computed(train, usual, change, tolerance):
+    (usual, _), other = usual, train(**change)
     assert other.losses == pytest.approx(usual.losses, abs=tolerance)
     assert other.backend == change.get("attention", usual.backend)
 
@@ -94,7 +114,8 @@ def test_the_loss_curve_does_not_depend_on_how_it_is_computed(train, change, tol
 @pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_a_model_with_a_cap_or_with_dropout_trains_as_under_eager(train, family, tmp_path, tolerance):
     model = save_model(tmp_path / "model", family)
-    assert train(model, steps=3).losses == pytest.approx(train(model, steps=3, attention="eager").losses, abs=tolerance)
+    wanted = train(model, steps=3, attention="eager", patch=False).losses
+    assert train(model, steps=3).losses == pytest.approx(wanted, abs=tolerance)
 
 
 def test_the_seed_changes_the_training_but_not_the_held_out_text(train):
@@ -144,15 +165,29 @@ def test_a_patched_run_says_so_and_never_holds_the_logits(train, patch, attentio
     assert [all(part in line for part in ("norm", "mlp", "lora", "loss")) for line in said] == [True] * patch
 
 
+@pytest.mark.parametrize("change", [{}, {"checkpointing": True}, {"offload": True}], ids=str)
+def test_checkpointing_and_offloading_run_each_layer_again_in_the_backward_pass(train, change):
+    calls = []
+
+    def note(module, _inputs):
+        if type(module).__name__ == "LlamaDecoderLayer" and module.training:
+            calls.append(module)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train(steps=1, **change)
+    assert len(calls) == (4 if change else 2)
+
+
 def test_the_losses_are_plotted_and_without_matplotlib_no_older_plot_remains(train, monkeypatch):
     image = pytest.importorskip("matplotlib.image")
-    plot = train(steps=2).output / "adapter_losses.png"
+    plot = train(steps=2, plot=True).output / "adapter_losses.png"
     assert image.imread(plot)[..., :3].std(axis=-1).any()  # Only the curves have a colour.
     assert image.imread(io.BytesIO(curve.plot([1 / step for step in range(1, 999)], 1.0, 0.1))).std() > 0
 
     lines = []
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert contents(train(steps=1, hooks={"say": lines.append}).output).keys() == {*adapter.FILES, "adapter_losses.csv"}
+    output = train(steps=1, plot=True, hooks={"say": lines.append}).output
+    assert contents(output).keys() == {*adapter.FILES, "adapter_losses.csv"}
     assert "needs matplotlib" in lines[-1]
 
 
@@ -230,7 +265,10 @@ def test_the_advice_fits_the_stage_at_which_memory_ran_out(train, where, error, 
 
 
 def test_another_error_is_not_taken_for_lack_of_memory(train):
-    with mock.patch(STEP, side_effect=RuntimeError("CUDA error: an illegal memory access")), pytest.raises(RuntimeError):
+    with (
+        mock.patch(STEP, side_effect=RuntimeError("CUDA error: an illegal memory access")),
+        pytest.raises(RuntimeError),
+    ):
         train()
 
 

@@ -104,7 +104,7 @@ class _Progress:
 
     def say(self, line: str) -> None:
         self.close()
-        print(line, flush=True)
+        console.write(f"{line}\n")
 
     def show(self, step: int, steps: int, loss: float) -> None:
         if not sys.stderr.isatty():

@@ -52,10 +52,10 @@ def finetune(
     if not settings.resume:
         outputs.check_fresh(folder)
     saved = outputs.to_resume(folder) if settings.resume else None
+    preparing.check_parallel(settings, team)
 
     register()
     config = pretrained.load_config(source)
-    preparing.check_parallel(config, settings, team)
     length, dtype = _row_length(settings.length, config), pretrained.dtype_on(team.device)
     settings = replace(settings, length=length, save_every=settings.save_every or (saved.save_every if saved else None))
     identity = Identity(team, saved)
@@ -95,6 +95,8 @@ def finetune(
 
         if settings.resume:
             say(f"resumed        after step {len(progress.losses):,}")
+            if changes := identity.allowed_changes():
+                say(f"note           {changes}, so the result may not be an unbroken run's bit for bit")
         elif team.leads and (kept := outputs.set_aside(folder)):
             say(f"note           the checkpoint of an interrupted run is now {kept}")
         loop = Loop(trainer, team, settings, identity.parts, progress, folder, say)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
 ATTENTIONS = ("warpwave", "sdpa", "eager")
 SCHEDULES = ("linear", "cosine", "constant")
@@ -34,13 +35,20 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
-            value = getattr(self, name)
-            if value is not None and value < least:
+            if (value := getattr(self, name)) is None and getattr(Settings, name) is None:
+                continue
+            if not isinstance(value, Real) or value % 1:
+                raise ValueError(f"{name} must be a whole number, got {value!r}")
+            if value < least:
                 raise ValueError(f"{name} must be at least {least}, got {value}")
+            object.__setattr__(self, name, math.floor(value))  # A checkpoint's JSON cannot hold NumPy's numbers.
         if self.seed >= 2**64:
             raise ValueError(f"seed must be below 2^64, got {self.seed}")
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"the learning rate must be positive and finite, got {self.learning_rate}")
+        object.__setattr__(self, "learning_rate", float(self.learning_rate))
+        for name in ("checkpointing", "patch", "offload", "resume"):
+            object.__setattr__(self, name, bool(getattr(self, name)))
         if self.warmup and self.steps and self.warmup > self.steps:
             raise ValueError(f"warmup must be at most the {self.steps} steps of the run, got {self.warmup}")
         for name, choices in (("attention", ATTENTIONS), ("schedule", SCHEDULES), ("parallel", PARALLELS)):

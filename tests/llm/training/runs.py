@@ -15,17 +15,29 @@ import torch
 from tests.llm.tiny import sentences
 from warpwave.llm.finetune import finetune
 from warpwave.llm.settings import Settings
-from warpwave.llm.training import parallel
+from warpwave.llm.training import curve, parallel
 from warpwave.llm.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[3]
 QUICK = Settings(steps=5, length=64, batch=2, learning_rate=1e-2, rank=4, schedule="cosine")
 RESULTS = ("adapter_model.safetensors", "adapter_config.json", "adapter_losses.csv")
+_FORKING = """
+import os, signal, torch.distributed.fsdp, torch.distributed.run, warpwave.llm.finetune
+
+os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))  # In place of torchrun's.
+torch.distributed.run.main()
+"""
 
 
 def train(model, output, device, documents=None, say=lambda line: None, on_step=lambda *step: None, **changes):
     settings = dataclasses.replace(QUICK, **changes)
-    return finetune(model, documents or sentences(), output, settings, device=device, say=say, on_step=on_step)
+    with unplotted():
+        return finetune(model, documents or sentences(), output, settings, device=device, say=say, on_step=on_step)
+
+
+def unplotted():
+    """The plot takes a third of a short run's time."""
+    return mock.patch.object(curve, "plot", return_value=b"")
 
 
 def results(folder):
@@ -74,14 +86,19 @@ def assert_same_gradients(ours, theirs, exact):
 
 @contextlib.contextmanager
 def python(*arguments, device, processes=None):
-    """A new interpreter, under torchrun on the loopback if `processes` is given. Nothing of it outlives the block."""
+    """A new interpreter, under torchrun on the loopback if `processes` is given. Nothing of it outlives the block.
+
+    On a CPU, torchrun forks a script given as a `Path`, so that the libraries are imported once for all processes.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT / "src", ROOT, *sys.path]))}
     environment |= {"OMP_NUM_THREADS": "1" if processes else str(torch.get_num_threads())}
     if device == "cpu":
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
     launcher = []
     if processes:
-        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--local-addr=127.0.0.1"]
+        forks = device == "cpu" and sys.platform == "linux" and isinstance(arguments[0], Path)
+        launcher = ["-c", _FORKING, "--start-method=fork", "--run-path"] if forks else ["-m", "torch.distributed.run"]
+        launcher += [f"--nproc-per-node={processes}", "--local-addr=127.0.0.1"]
         launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}

@@ -1,14 +1,18 @@
 """Checkpoints. The model is a GPT-2, whose dropout makes a run depend on the random generators' state."""
 
 import json
+import math
 import os
 import random
+import re
 import shutil
 import signal
 import sys
 import threading
 import time
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -17,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from tests.conftest import HAS_GPU
 from tests.llm.tiny import save_model, sentences
 from tests.llm.training.runs import RESULTS, finished, results, signal_at, train
+from warpwave.llm.settings import Settings
 from warpwave.llm.training import checkpoint, pretrained, stopping
 from warpwave.llm.training.output import CHECKPOINT
 
@@ -60,9 +65,10 @@ def names(folder):
 
 
 def assert_resumes(model, folder, unbroken, first):
-    steps = []
+    steps, lines = [], []
     torch.manual_seed(123)
-    report = train(model, folder, DEVICE, resume=True, on_step=lambda step, *_: steps.append(step))
+    report = train(model, folder, DEVICE, resume=True, say=lines.append, on_step=lambda step, *_: steps.append(step))
+    assert lines[-1] == f"resumed        after step {first - 1}"
     assert steps == list(range(first, 6))
     for name in ("losses", "loss_before", "loss_after", "backend"):
         assert getattr(report, name) == getattr(unbroken, name)
@@ -140,10 +146,9 @@ def test_asking_for_checkpoints_makes_the_steps_deterministic(model, tmp_path):
     ("changes", "message"),
     [
         ({"learning_rate": 0.02, "rank": 2}, "--learning-rate was 0.01, not 0.02; --rank was 4, not 2"),
-        ({"batch": 1, "accumulate": 2}, "--batch was 2, not 1; --accumulate was 1, not 2"),
+        ({"batch": 1, "accumulate": 3}, "--batch times --accumulate was 2, not 3"),
         ({"steps": None}, "--steps was 5, not "),
         ({"length": None}, "--length was 64, not 128"),
-        ({"patch": False}, "--no-patch was not given"),
         ({"documents": sentences(61)}, "the data or the tokenizer changed"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
@@ -154,6 +159,27 @@ def test_another_run_is_refused_by_name_before_the_weights_load(model, stopped, 
     with pytest.raises(ValueError, match=f"cannot resume a different run: {message}"):
         train(model, stopped, DEVICE, resume=True, **changes)
     assert (stopped / CHECKPOINT).read_bytes() == saved
+
+
+def test_a_run_that_ran_out_of_memory_resumes_with_the_options_that_it_was_advised(tmp_path):
+    """A Llama has no dropout, whose draws would follow the division of a step."""
+    model, lines, roomy = save_model(tmp_path / "model"), [], {"patch": False, "attention": "sdpa", "steps": 3}
+    wanted = train(model, tmp_path / "unbroken", DEVICE, **roomy)
+    with pytest.raises(MemoryError, match="add --checkpointing, or leave out --no-patch"):
+        train(model, tmp_path / "broken", DEVICE, save_every=1, on_step=mock.Mock(side_effect=MemoryError), **roomy)
+    frugal = {"batch": 1, "accumulate": 2, "offload": True, "steps": 3}
+    report = train(model, tmp_path / "broken", DEVICE, resume=True, say=lines.append, **frugal)
+    assert report.losses == pytest.approx(wanted.losses, abs=5e-2 if HAS_GPU else 1e-4)
+    assert re.fullmatch("note +--batch was 2, not 1; .*--no-patch was given, so .* bit for bit", lines[-1])
+
+
+def test_numpys_numbers_are_settings_like_any_other(model, stopped, unbroken):
+    numbers = {"steps": np.int64(5), "rank": np.uint8(4), "learning_rate": np.float64(0.01), "patch": np.True_}
+    train(model, stopped, DEVICE, resume=True, **numbers)
+    assert results(stopped) == results(unbroken.output)
+    for wrong in (2.5, math.nan, math.inf, "2", None):
+        with pytest.raises(ValueError, match="batch must be a whole number"):
+            Settings(batch=wrong)
 
 
 def test_a_model_is_known_by_its_contents_and_not_by_its_name(model, stopped, tmp_path, unbroken):
@@ -201,7 +227,9 @@ def test_a_full_disk_keeps_the_checkpoint_before(model, stopped, unbroken, monke
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        train(model, stopped, DEVICE, resume=True, say=lambda line: "resumed" in line and patch.setattr(os, "fsync", full))
+        train(
+            model, stopped, DEVICE, resume=True, say=lambda line: "resumed" in line and patch.setattr(os, "fsync", full)
+        )
     assert_resumes(model, stopped, unbroken, first=4)
 
 

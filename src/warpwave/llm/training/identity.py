@@ -13,6 +13,8 @@ from warpwave.llm.training.checkpoint import Checkpoint
 from warpwave.llm.training.team import Team
 
 _FREE = ("save_every", "resume")
+# A run that ran out of memory can go on with these changed: they decide how a step is computed, but not what it is.
+_MEANS = ("--batch", "--accumulate", "--checkpointing", "--offload", "--no-patch", "--attention")
 _INCIDENTAL = ("_commit_hash", "_name_or_path", "transformers_version")
 _DIGESTS = _DATA, _CONFIG, _WEIGHTS = "the data or the tokenizer", "the model's config", "the model's weights"
 _CHUNK = 2**26  # bytes
@@ -33,6 +35,7 @@ class Identity:
         self._check_shared({"the options": dataclasses.asdict(settings)})
         options = {f"--{name.replace('_', '-')}": value for name, value in given.items() if value is not None}
         precision = f"{str(dtype).removeprefix('torch.')} on {self._team.device.type}"
+        options["--batch times --accumulate"] = settings.batch * settings.accumulate
         self._add(options | {"the number of processes": self._team.size, "the precision": precision})
 
     def add_config(self, source: str) -> None:
@@ -49,12 +52,19 @@ class Identity:
         chunks = (chunk for x in tensors for chunk in x.reshape(-1).view(torch.uint8).split(_CHUNK))
         self._add({_WEIGHTS: _digest([_sum_of_words(chunk) for chunk in chunks])})
 
+    def allowed_changes(self) -> str:
+        """How this run differs from the one that it resumes. Empty if it does not."""
+        return self._changes(self.parts)
+
     def _add(self, parts: dict[str, Any]) -> None:
         self._check_shared(parts)
-        was = self._saved.identity if self._saved else parts
-        if changes := [_change(name, was.get(name), now) for name, now in parts.items() if was.get(name) != now]:
-            raise ValueError(f"cannot resume a different run: {'; '.join(changes)}")
+        if changes := self._changes({name: now for name, now in parts.items() if name not in _MEANS}):
+            raise ValueError(f"cannot resume a different run: {changes}")
         self.parts |= parts
+
+    def _changes(self, parts: dict[str, Any]) -> str:
+        was = self._saved.identity if self._saved else parts
+        return "; ".join(_change(name, was.get(name), now) for name, now in parts.items() if was.get(name) != now)
 
     def _check_shared(self, parts: dict[str, Any]) -> None:
         """On several machines, one path can name different files."""

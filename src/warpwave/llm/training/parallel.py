@@ -12,6 +12,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from warpwave.llm.training.lending import lend
 from warpwave.llm.training.team import Team
 
 
@@ -51,10 +52,10 @@ def shard(adapted: PeftModel, team: Team) -> None:
         raise NotImplementedError(f"{name} does not name its layers, so it cannot be sharded; use --parallel ddp")
     assert torch.distributed.group.WORLD is not None
     mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, team.device.type)
-    for layer in reversed(layers):  # Inner ones must come first.
-        fully_shard(layer, mesh=mesh)
-    # The rest, embeddings and output head included, is whole during a pass: the fused loss reads the head's weight.
-    fully_shard(adapted, mesh=mesh)
+    # Inner units must come first. The last has the rest, which is whole during a pass: the fused loss reads the head.
+    for unit in (*reversed(layers), adapted):
+        lend(unit)
+        fully_shard(unit, mesh=mesh)
 
 
 def release(model: nn.Module) -> None:

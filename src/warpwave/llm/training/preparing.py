@@ -1,6 +1,7 @@
 """From a model's files to an adapted, patched and checked model on this process's device."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -14,15 +15,10 @@ from warpwave.llm.training.isolation import check_isolation
 from warpwave.llm.training.team import Team
 from warpwave.quant.linear import QuantLinear
 
-# FSDP shards parameters, and packed weights are buffers: every GPU would hold them all, and wait for the rest.
-_PACKED = "--parallel fsdp cannot shard a quantised model's packed weights; use --parallel ddp, or the model in 16 bits"
 
-
-def check_parallel(config: PreTrainedConfig, settings: Settings, team: Team) -> None:
+def check_parallel(settings: Settings, team: Team) -> None:
     if settings.parallel == "fsdp" and not team.grouped:
         raise ValueError("--parallel fsdp needs several processes: torchrun --nproc-per-node N -m warpwave finetune")
-    if settings.parallel == "fsdp" and getattr(config, "quantization_config", None):
-        raise NotImplementedError(_PACKED)
 
 
 def load(
@@ -40,10 +36,8 @@ def load(
 def adapt(network: PreTrainedModel, settings: Settings, team: Team, say: Callable[[str], None]) -> PeftModel:
     """Give the network an adapter, and check that it can then be trained as promised. Seeds torch."""
     if packed := [module.packing.bits for module in network.modules() if isinstance(module, QuantLinear)]:
-        if settings.parallel == "fsdp":
-            raise NotImplementedError(_PACKED)
         say(f"weights        {len(packed)} layers stay packed at {' or '.join(map(str, sorted({*packed})))} bits")
-    if settings.checkpointing:
+    if settings.checkpointing or settings.offload:
         # Transformers renamed this after 5.17, and warns about the old name.
         getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
     torch.manual_seed(settings.seed)
@@ -66,13 +60,12 @@ def adapt(network: PreTrainedModel, settings: Settings, team: Team, say: Callabl
 
 def _patch(adapted: PeftModel, settings: Settings, say: Callable[[str], None]) -> None:
     import warpwave.compat.transformers as t  # TEMP
-    if (patch := getattr(t, "patch", None)) is None: return  # TEMP
-    on = settings.patch
-    # The attention was chosen as the model loaded.
-    done = patch(
-        adapted, attention=False, norm=on, rotary=on, mlp=on, lora=on, loss=on, offload=settings.offload,
-        eval_logits=False,
-    )  # fmt: skip
+
+    if (patch := getattr(t, "patch", None)) is None:
+        return  # TEMP
+    parts: dict[str, Any] = dict.fromkeys(("norm", "rotary", "mlp", "lora", "loss"), settings.patch)
+    parts["attention"] = settings.patch and settings.attention == "warpwave"
+    done = patch(adapted, **parts, offload=settings.offload, eval_logits=False)
     if settings.patch:
         say(f"patched        {', '.join(f'{part} ({count})' for part, count in done.patched.items()) or 'nothing'}")
         for part, reason in done.left.items():
