@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from warpwave.compat.transformers import watch
+from warpwave.compat.transformers import patch, watch
 from warpwave.llm.settings import Settings
 from warpwave.llm.training import adapter, parallel, pretrained
 from warpwave.llm.training.advice import advised
@@ -59,10 +59,6 @@ def adapt(network: PreTrainedModel, settings: Settings, team: Team, say: Callabl
 
 
 def _patch(adapted: PeftModel, settings: Settings, say: Callable[[str], None]) -> None:
-    import warpwave.compat.transformers as t  # TEMP
-
-    if (patch := getattr(t, "patch", None)) is None:
-        return  # TEMP
     parts: dict[str, Any] = dict.fromkeys(("norm", "rotary", "mlp", "lora", "loss"), settings.patch)
     parts["attention"] = settings.patch and settings.attention == "warpwave"
     done = patch(adapted, **parts, offload=settings.offload, eval_logits=False)
