@@ -1,12 +1,15 @@
 """Tiny models for training, and the comparison of a patched one with its unpatched twin."""
 
+import collections
 import copy
 
 import peft
 import torch
 import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.compat.models import VOCAB
+from tests.quant.layers import random_layer
 from warpwave.compat.transformers import patch
 
 LAYERS, HIDDEN, INNER = 2, 64, 96
@@ -97,3 +100,33 @@ def assert_follows(model, inputs, **options):
     done = patch(patched, **{"attention": False, **options})
     assert_same(step(patched, inputs), step(model, inputs))
     return patched, done
+
+
+def checkpointed(model, reentrant=False):
+    """Transformers renamed the method after 5.17."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    return model
+
+
+def quantised(model, device, **options):
+    """Every projection, and the head, becomes a random packed layer."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            made = random_layer(layer.in_features, layer.out_features, group_size=32, device=device, **options)
+            model.set_submodule(name, made.layer)
+    return model
+
+
+class Largest(TorchDispatchMode):
+    """The most rows of any tensor made whose last axis has each size."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor) and out.dim() > 1 and not func.is_view and out.numel():
+            self.rows[out.shape[-1]] = max(self.rows[out.shape[-1]], out.numel() // out.shape[-1])
+        return out

@@ -1,0 +1,123 @@
+"""A patched model is still an ordinary module: it saves, copies, prints, generates and compiles."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers as hf
+
+from tests.compat.patching.subjects import LAYERS, adapted, assert_same, batch, build, step
+from warpwave.compat.transformers import patch
+
+
+def looks(model):
+    weights = {name: x.data_ptr() for name, x in model.state_dict().items()}
+    return weights, repr(model), [inspect.signature(x.forward) for x in model.modules()]
+
+
+@pytest.mark.parametrize("with_adapters", [False, True])
+def test_keys_storage_repr_and_signatures_stay(with_adapters):
+    model = adapted(build("llama", "cpu")) if with_adapters else build("llama", "cpu")
+    before, generator = looks(model), torch.get_rng_state()
+    patch(model, offload=True)
+    assert looks(model) == before
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_saved_model_loads_as_a_stock_one(tmp_path):
+    model, inputs = build("llama", "cpu"), batch("cpu")
+    patch(model)
+    model.save_pretrained(tmp_path)
+    loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    assert type(loaded) is hf.LlamaForCausalLM
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    assert_same(step(loaded, inputs), step(model, inputs))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_a_clone_is_patched_and_has_its_own_weights(clone, device):
+    model, inputs = build("llama", device), batch(device)
+    patch(model, attention=False, mlp_tile=8)
+    want, other = step(model, inputs), clone(model)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.zero_()
+    assert other(**inputs).logits is None
+    assert_same(step(other, inputs), want)
+
+
+def test_other_models_are_untouched_and_a_second_call_replaces_the_first(device, launched):
+    model, other, inputs = build("llama", device), build("llama", device), batch(device)
+    patch(model, attention=False, backend="portable")
+    step(other, inputs)
+    assert not launched
+    done = patch(model, attention=False, rotary=False, mlp=False, loss=False, backend="portable")
+    step(model, inputs)
+    assert done.patched == {"norm": 2 * LAYERS + 1}
+    assert set(launched) == {"rms_norm", "rms_norm_backward"}
+
+
+def test_generation_gives_the_same_tokens(device):
+    model, ids = adapted(build("llama", device)).eval(), batch(device)["input_ids"]
+    want = model.generate(ids, max_new_tokens=4, do_sample=False)
+    patch(model, mlp_tile=8)
+    assert torch.equal(model.generate(ids, max_new_tokens=4, do_sample=False), want)
+
+
+def test_inference_mode_then_training(device):
+    model, inputs = adapted(build("llama", device)), batch(device)
+    want = step(model, inputs)
+    patch(model, attention=False, mlp_tile=8)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(**inputs).loss, want["loss"])
+    assert_same(step(model, inputs), want)
+
+
+@pytest.mark.filterwarnings("error:.*holds all its logits")
+def test_a_compiled_model_trains_with_no_logits(device):
+    model, inputs = adapted(build("llama", device, num_hidden_layers=1)), batch(device)
+    want, graphs = step(model, inputs), []
+    patch(model, attention=False)
+    torch._dynamo.reset()
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    assert_same(step(model, inputs), want)
+    assert model(**inputs, use_cache=False).logits is None
+    assert any(node.target is torch.nn.functional.silu for graph in graphs for node in graph.graph.nodes)
+
+
+def test_a_model_with_no_head_gets_the_rest(device):
+    model, ids = build("llama", device).model, batch(device)["input_ids"]
+    want = model(ids).last_hidden_state
+    done = patch(model, attention=False)
+    assert done.left["loss"] == "the model has none"
+    torch.testing.assert_close(model(ids).last_hidden_state, want, atol=1e-4, rtol=0)
+
+
+def test_a_model_dispatched_by_accelerate_runs_the_kernels(device, launched):
+    from accelerate.hooks import attach_execution_device_hook
+
+    model, inputs = build("llama", device), batch(device)
+    want = step(model, inputs)
+    attach_execution_device_hook(model, device)
+    patch(model, attention=False, backend="portable")
+    assert_same(step(model, inputs), want)
+    assert {"rms_norm_backward", "swiglu_backward", "rotary", "cross_entropy"} <= set(launched)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"mlp_tile": 0}, "mlp_tile is 0"), ({"mlp_tile": True}, "mlp_tile is True"), ({"backend": "cuda"}, "cuda")],
+)
+def test_a_bad_option_is_refused_before_anything_changes(options, words):
+    model = build("llama", "cpu")
+    with pytest.raises(ValueError, match=words):
+        patch(model, **options)
+    assert (type(model), model.config._attn_implementation) == (hf.LlamaForCausalLM, "eager")
+
+
+@pytest.mark.parametrize("model", [torch.nn.Linear(2, 2), "meta-llama/Meta-Llama-3-8B"])
+def test_what_is_no_transformers_model_is_refused(model):
+    with pytest.raises(TypeError, match=f"not {type(model).__name__}"):
+        patch(model)
