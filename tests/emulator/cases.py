@@ -200,7 +200,7 @@ def quantised_cases(draw):
 
 def rowwise_cases(draw):
     axes = list(itertools.product((*HALVES, "float32"), (1002, 4096), ADDRESSING))
-    each = [[Case(rowwise.emulated, arch, ("norm", "swiglu"), *row) for row in axes] for arch in TARGETS]
+    each = [[Case(rowwise.emulated, arch, ("norm", "swiglu", "loss"), *row) for row in axes] for arch in TARGETS]
     return [draw.choice(cases) for cases in each], list(itertools.chain(*each))
 
 

@@ -5,13 +5,19 @@ import re
 import torch
 
 from tests.offline import serve_job
+from warpwave.layers.cross_entropy.execute import score
+from warpwave.layers.cross_entropy.problem import Squash
+from warpwave.layers.rms_norm import ops as norm_ops
 from warpwave.layers.rms_norm.execute import rms_norm
 from warpwave.layers.rotary import ops
 from warpwave.layers.rotary.problem import NO_EXTENTS, Setting
+from warpwave.layers.swiglu import ops as swiglu_ops
 from warpwave.layers.swiglu.execute import swiglu
 
 
-def call(width=None, **options):
+def call(width=None, train=None, **options):
+    if train is not None:
+        return TRAINING[train](width, **options)
     return rotate(**options) if width is None else rowwise(width, **options)
 
 
@@ -19,6 +25,26 @@ def rowwise(width, rows=3):
     x = torch.empty(rows, width, dtype=torch.bfloat16)
     rms_norm(x, x, x[0], 1e-5, "portable")
     swiglu(x, "portable")
+
+
+def norm(width, rows, dtype, trained=False, offset=0.0):
+    x = torch.empty(rows, width, dtype=getattr(torch, dtype), requires_grad=True)
+    weight = x.new_empty(width).requires_grad_(trained)
+    norm_ops.rms_norm(x, weight, 1e-5, offset, backend="portable").backward(x)
+
+
+def activation(width, rows, dtype, gelu=False, joined=False):
+    gate = torch.empty(rows, width * (1 + joined), dtype=getattr(torch, dtype), requires_grad=True)
+    out = swiglu_ops.swiglu(gate, None if joined else gate, gelu, "portable")
+    out.backward(out)
+
+
+def loss(width, rows, dtype, cap=None, gradient=True):
+    logits, labels = torch.empty(rows, width, dtype=getattr(torch, dtype)), torch.zeros(rows, dtype=torch.int64)
+    score(logits, labels, -100, Squash(1.0, cap), torch.ones(()) if gradient else None, "portable")
+
+
+TRAINING = {"norm": norm, "activation": activation, "loss": loss}
 
 
 def rotate(dim=128, pairs=64, interleaved=False, packed=False, batch=2, length=300):

@@ -41,3 +41,24 @@ def test_a_norm_compiles_once_for_each_width_and_an_activation_once(arch):
     assert [kernel["name"] for kernel in kernels] == ["rms_norm", "swiglu", "rms_norm"]
     assert not any(kernel["spilled_bytes"] for kernel in kernels)
     assert all(kernel["stores"] and all(x.endswith(("128", "x4")) for x in kernel["stores"]) for kernel in kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90", *AMD_TARGETS])
+def test_training_compiles_once_for_any_rows_to_16_byte_stores_without_spills(arch):
+    calls = (
+        {"train": "norm", "width": 4096, "dtype": "bfloat16"},
+        {"train": "norm", "width": 4096, "dtype": "float16", "trained": True, "offset": 1.0},
+        {"train": "activation", "width": 14336, "dtype": "bfloat16"},
+        {"train": "activation", "width": 14336, "dtype": "float16", "gelu": True, "joined": True},
+        {"train": "loss", "width": 128256, "dtype": "bfloat16"},
+        {"train": "loss", "width": 128256, "dtype": "float16", "cap": 30.0},
+        {"train": "loss", "width": 128256, "dtype": "float16", "gradient": False},
+    )
+    kernels = compile_for(arch, *({**call, "rows": rows} for call in calls for rows in (1, 16, 35)))
+    names = ["rms_norm", "rms_norm_backward"] * 2 + ["swiglu", "swiglu_backward"] * 2 + ["cross_entropy"] * 3
+    assert [kernel["name"] for kernel in kernels] == names
+    assert not any(kernel["spilled_bytes"] for kernel in kernels), kernels
+    for kernel in kernels[:-1]:
+        narrow = [store for store in kernel["stores"] if not store.endswith(("128", "x4"))]
+        assert len(kernel["stores"]) > len(narrow) == (kernel["name"] == "cross_entropy"), kernel  # A row's loss.

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from warpwave.layers.autocast import followed, without_autocast
 from warpwave.layers.blas import summing_in_float32
+from warpwave.layers.operands import check_floats, described
 
 
 class Frozen(NamedTuple):
@@ -38,6 +39,7 @@ def linear(
     """
     x = followed(x)
     weight = followed(weight) if isinstance(weight, Tensor) else weight
+    _check(x, weight, bias, adapter)
     bias = bias if bias is None else bias.to(x.dtype)
     dropped, a, b, scale = None, None, None, 0.0
     if adapter is not None:
@@ -52,6 +54,20 @@ def linear(
                 _fill(_rows(out.data), low, b, scale, bias)
                 _add(_rows(out.data), _rows(x), weight, False)
     return out
+
+
+def _check(x: Tensor, weight: Tensor | Frozen, bias: Tensor | None, adapter: Adapter | None) -> None:
+    check_floats("x", x)
+    inputs, outputs = x.shape[-1], weight.outputs if isinstance(weight, Frozen) else len(weight)
+    if isinstance(weight, Tensor) and (weight.shape[1:], weight.dtype, weight.device) != ((inputs,), x.dtype, x.device):
+        raise ValueError(f"the weight is {described(weight)}, but x is {described(x)}")
+    parts: list[tuple[str, Tensor | None, tuple[int, ...]]] = [("the bias", bias, (outputs,))]
+    if adapter is not None:
+        rank = len(adapter.a)
+        parts += [("the adapter's a", adapter.a, (rank, inputs)), ("the adapter's b", adapter.b, (outputs, rank))]
+    for name, part, shape in parts:
+        if part is not None and (part.shape, part.device) != (shape, x.device):
+            raise ValueError(f"{name} is {described(part)}; it must be {shape} on {x.device}")
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -9,10 +9,15 @@ from torch import Tensor
 
 
 def pieces(rows: int, most: int) -> list[slice]:
-    """As few as can be, and nearly even: all but the last are multiples of 128 rows where `most` is."""
+    """As few as can be, and nearly even: all but the last are multiples of 128 rows where `most` is.
+
+    No rows make one empty piece, so that parameters get gradients of zero.
+    """
+    if most < 1:
+        raise ValueError(f"a piece is to have at most {most} rows; it needs one or more")
     count, step = max(-(-rows // most), 1), 1 if most % 128 else 128
     size = max(-(-rows // (count * step)) * step, 1)
-    return [slice(start, start + size) for start in range(0, rows, size)]
+    return [slice(start, start + size) for start in range(0, max(rows, 1), size)]
 
 
 class Gradients:
@@ -23,23 +28,40 @@ class Gradients:
         self.dx = x.new_empty(x.shape) if wanted else None
         self.sums: list[Tensor | None] = [None] * len(parameters)
 
-    def add(self, rows: slice, function: Callable[[Tensor], Tensor], seed: Callable[[Tensor], Tensor]) -> None:
-        """`seed` gives the gradient of the function's result from that result."""
+    def add(self, rows: slice, function: Callable[[Tensor], Tensor], seed: Callable[[slice, Tensor], Tensor]) -> None:
+        """`seed` gives the gradient of the function's result, from the rows and that result."""
         piece = self._x[rows].detach().requires_grad_(self.dx is not None)
         # Hooks from outside would send this short-lived graph to the host, or count it into a checkpoint.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
             result = function(piece)
-            edge: Any = torch.autograd.graph.get_gradient_edge(result)
-        grad = seed(result.detach())
+            edge: Any = torch.autograd.graph.get_gradient_edge(result) if result.requires_grad else None
+        grad = seed(rows, result.detach())
         del result  # The edge is all that the backward needs.
+        if edge is None:  # Only idle parameters are trained, such as those of an adapter that is switched off.
+            return
         inputs = [*self._parameters, piece] if self.dx is not None else self._parameters
-        found = torch.autograd.grad([edge], inputs, [grad], allow_unused=True)
+        with _without_hooks(self._parameters):
+            found = torch.autograd.grad([edge], inputs, [grad], allow_unused=True)
         if self.dx is not None:
             self.dx[rows] = found[-1]
         for index, (total, part) in enumerate(zip(self.sums, found, strict=False)):
             if part is not None:
                 wide = torch.promote_types(part.dtype, torch.float32)
-                self.sums[index] = part.to(wide) if total is None else total.add_(part)
+                # Autograd may give one tensor to several parameters.
+                self.sums[index] = part.to(wide, copy=True) if total is None else total.add_(part)
+
+
+@contextlib.contextmanager
+def _without_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
+    """A parameter's hooks are for its whole gradient, which the outer backward brings them."""
+    held = [(x._backward_hooks, dict(x._backward_hooks)) for x in parameters if x._backward_hooks]
+    for hooks, _ in held:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, own in held:
+            hooks.update(own)
 
 
 class Replay:

@@ -52,5 +52,5 @@ class _Tiled(torch.autograd.Function):
         gradients, given = Gradients(x, ctx.needs_input_grad[3], trained), grad.reshape(len(x), ctx.block.outputs)
         with ctx.replay(trained):
             for tile in ctx.tiles:
-                gradients.add(tile, ctx.block.graph, lambda _, tile=tile: given[tile])  # type: ignore[misc]
+                gradients.add(tile, ctx.block.graph, lambda rows, _: given[rows])
         return None, None, None, gradients.dx, *gradients.sums

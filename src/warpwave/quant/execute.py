@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from warpwave.layers.operands import described, signature
 from warpwave.quant import reference
 from warpwave.quant.packed import Packed
 from warpwave.quant.plan import Plan, make_plan
@@ -28,12 +29,12 @@ def multiply(
     known = _slot(
         packing, backend, transposed, backends.setting(), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16,
         words.device, words.dtype, (words.data_ptr() | pairs.data_ptr()) % 16,
-        words.is_contiguous() and pairs.is_contiguous(), onto is None,
+        words.is_contiguous() and pairs.is_contiguous(), onto is None or signature(onto),
         order is None or order.data_ptr() % 16 - 16, groups is None or groups.data_ptr() % 16 - 16,
         bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() % 16),
     )  # fmt: skip
     if not known:
-        known.append(_prepare(x, bias, packed, backend, transposed, onto is not None))
+        known.append(_prepare(x, bias, packed, backend, transposed, onto))
     return known[0](x, bias, packed) if onto is None else known[0](x, bias, packed, onto)
 
 
@@ -66,10 +67,21 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _check_onto(x: Tensor, bias: Tensor | None, onto: Tensor, width: int) -> None:
+    if bias is not None:
+        raise ValueError("a product that is added to `onto` takes no bias; put the bias into `onto`")
+    shape = (*x.shape[:-1], width)
+    if (onto.shape, onto.dtype, onto.device) != (shape, x.dtype, x.device) or not onto.is_contiguous():
+        raise ValueError(f"onto is {described(onto)}; it must be a contiguous {x.dtype} {shape} on {x.device}")
+
+
 def _prepare(
-    x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool, adds: bool
+    x: Tensor, bias: Tensor | None, packed: Packed, backend: str | None, transposed: bool, onto: Tensor | None
 ) -> Product:
     validate(x, bias, packed, transposed)
+    if onto is not None:
+        _check_onto(x, bias, onto, packed.packing.inputs if transposed else packed.packing.outputs)
+    adds = onto is not None
     problem = problem_of(x, packed, transposed)
     plan = plan_of(problem, x.device, backend)
     if plan.backend == "reference" and "reference" not in (backend, backends.best_allowed()):

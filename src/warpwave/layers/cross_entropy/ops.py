@@ -38,11 +38,14 @@ def cross_entropy(
     With none the loss is 0. A label outside the vocabulary raises if the host may know of it, and otherwise gives NaN.
     """
     operands.check_floats("x", x)
-    x, labels = x.reshape(-1, x.shape[-1]), labels.reshape(-1).to(x.device)
-    _check_labels(labels, len(x), head.vocabulary, ignored)
-    divisor = torch.as_tensor((labels != ignored).sum() if count is None else count).float().reshape(())
+    x = x.reshape(-1, x.shape[-1])
+    labels = _checked_labels(labels.reshape(-1), len(x), head.vocabulary, ignored).to(x.device)
+    divisor = torch.as_tensor((labels != ignored).sum() if count is None else count)
+    if divisor.numel() != 1:
+        raise ValueError(f"count has shape {tuple(divisor.shape)}; it must be one number")
+    divisor = divisor.float().reshape(())
     weight = torch.where(divisor == 0, 0.0, 1 / divisor).to(x.device, non_blocking=divisor.is_cpu)
-    job = _Job(head, labels.long(), weight, ignored, backend)
+    job = _Job(head, labels, weight, ignored, backend)
     trained = head.trained() if torch.is_grad_enabled() else ()
     if not (torch.is_grad_enabled() and (x.requires_grad or trained)):
         return job.loss(x)
@@ -50,15 +53,17 @@ def cross_entropy(
     return (_Later if dtype_followed(x) == torch.float16 else _AtOnce).apply(job, x, *trained)
 
 
-def _check_labels(labels: Tensor, rows: int, vocabulary: int, ignored: int) -> None:
+def _checked_labels(labels: Tensor, rows: int, vocabulary: int, ignored: int) -> Tensor:
     if labels.is_floating_point() or labels.dtype == torch.bool or len(labels) != rows:
         raise ValueError(
             f"the labels are {operands.described(labels)}; there must be an integer for each of {rows} rows"
         )
+    labels = labels.long()  # A narrower type would wrap the numbers that it is compared with.
     if may_read_values(labels.device):
         wrong = labels[((labels < 0) | (labels >= vocabulary)) & (labels != ignored)]
         if len(wrong):
             raise ValueError(f"a label is {int(wrong[0])}; each must be {ignored} or lie in 0 to {vocabulary - 1}")
+    return labels
 
 
 class _Job(NamedTuple):
@@ -78,12 +83,12 @@ class _Job(NamedTuple):
         """The loss, and `scale` times its gradients."""
         losses, weight = x.new_empty(len(x), dtype=torch.float32), self.weight * scale
         gradients = Gradients(x, wanted, self.head.trained())
+
+        def seed(rows: slice, logits: Tensor) -> Any:
+            losses[rows], grad = self._score(logits, rows, weight)
+            return grad
+
         for rows in self._pieces(x):
-
-            def seed(logits: Tensor, rows: slice = rows) -> Any:
-                losses[rows], grad = self._score(logits, rows, weight)
-                return grad
-
             gradients.add(rows, self.head.project, seed)
         return losses.sum() * self.weight, gradients
 

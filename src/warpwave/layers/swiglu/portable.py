@@ -39,9 +39,8 @@ def _launch(kernel: object, rows: int, width: int, spec: Spec, target: Target) -
 def _place(width: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where this program's row of the result starts, and its columns."""
     parts = tl.cdiv(width, _COLUMNS)
-    return (tl.program_id(0) // parts).to(tl.int64) * width, tl.program_id(0) % parts * _COLUMNS + tl.arange(
-        0, _COLUMNS
-    )
+    row, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    return row.to(tl.int64) * width, part * _COLUMNS + tl.arange(0, _COLUMNS)
 
 
 @triton.jit
