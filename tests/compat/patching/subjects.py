@@ -1,12 +1,10 @@
 """Tiny models for training, and the comparison of a patched one with its unpatched twin."""
 
-import collections
 import copy
 
 import peft
 import torch
 import transformers as hf
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.compat.models import VOCAB
 from tests.quant.layers import random_layer
@@ -118,15 +116,15 @@ def quantised(model, device, **options):
     return model
 
 
-class Largest(TorchDispatchMode):
-    """The most rows of any tensor made whose last axis has each size."""
+def products(model, inputs):
+    """The (rows, inner, columns) of each matrix product of a step. A dispatch mode would turn the kernels off."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        step(model, inputs)
+    first = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    shapes = [event.input_shapes[first[event.name] :] for event in profile.events() if event.name in first]
+    return [(*left, right[1]) for left, right, *_ in shapes]
 
-    def __init__(self):
-        super().__init__()
-        self.rows = collections.Counter()
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **(kwargs or {}))
-        if isinstance(out, torch.Tensor) and out.dim() > 1 and not func.is_view and out.numel():
-            self.rows[out.shape[-1]] = max(self.rows[out.shape[-1]], out.numel() // out.shape[-1])
-        return out
+def most_rows(model, inputs, columns):
+    """Of the products of a step that have so many columns."""
+    return max(rows for rows, _, width in products(model, inputs) if width == columns)

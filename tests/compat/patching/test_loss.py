@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 import transformers as hf
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.compat.models import VOCAB
-from tests.compat.patching.subjects import Largest, adapted, assert_follows, assert_same, batch, build, step
+from tests.compat.patching.subjects import adapted, assert_follows, assert_same, batch, build, most_rows, step
 from warpwave.compat.transformers import patch
 from warpwave.layers.cross_entropy import ops
 
@@ -22,12 +23,17 @@ def pieces_of_five_rows(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "cohere"])
 def test_no_tensor_has_a_logit_for_every_token(family, device):
     model, inputs = adapted(build(family, device)), batch(device)
-    with Largest() as stock:
-        step(model, inputs)
+    assert most_rows(model, inputs, VOCAB) == 22
     patch(model, attention=False)
-    with Largest() as patched:
-        step(model, inputs)
-    assert (stock.rows[VOCAB], patched.rows[VOCAB]) == (22, 5)
+    assert most_rows(model, inputs, VOCAB) == 5
+
+
+def test_under_a_dispatch_mode_the_logits_are_held_with_a_warning(device):
+    model, inputs = build("llama", device), batch(device)
+    want = step(model, inputs)
+    patch(model, attention=False)
+    with FlopCounterMode(display=False), pytest.warns(UserWarning, match="holds all its logits"):
+        assert_same(step(model, inputs), want)
 
 
 @pytest.mark.parametrize("count", [40, torch.tensor(40)], ids=["int", "tensor"])

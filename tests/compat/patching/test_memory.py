@@ -1,16 +1,15 @@
 """Tiles, checkpoints and offloading: the same gradients from less memory."""
 
 import copy
+import math
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from tests.compat.patching import subjects
 from tests.compat.patching.subjects import (
     INNER,
     LAYERS,
-    Largest,
     adapted,
     assert_same,
     batch,
@@ -27,7 +26,7 @@ from warpwave.compat.transformers._patching import offload
 @pytest.mark.parametrize("tile", [None, 8])
 def test_checkpointing_changes_nothing_even_with_dropout(reentrant, offloaded, tile, device):
     model, inputs, results = adapted(build("llama", device), lora_dropout=0.2), batch(device), []
-    patch(model, mlp_tile=tile, offload=offloaded)
+    patch(model, attention=False, mlp_tile=tile, offload=offloaded)
     for each in (checkpointed(copy.deepcopy(model), reentrant), model):
         each.enable_input_require_grads()
         torch.manual_seed(1)
@@ -38,19 +37,14 @@ def test_checkpointing_changes_nothing_even_with_dropout(reentrant, offloaded, t
 def test_the_inside_of_an_mlp_exists_for_one_tile_at_a_time(device):
     model, inputs = adapted(build("llama", device), r=2), batch(device)
     patch(model, mlp_tile=8)
-    with Largest() as made:
-        step(checkpointed(model), inputs)
-    assert made.rows[INNER] == 8
+    assert subjects.most_rows(checkpointed(model), inputs, INNER) == 8
 
 
 def test_under_checkpointing_tiles_cost_no_arithmetic(device):
     model, inputs, counts = checkpointed(adapted(build("llama", device))), batch(device), []
-    formulas = {torch.ops.aten.addmm_: lambda _, a, b, **kwargs: 2 * a[0] * a[1] * b[1]}
     for tile in (None, 8):
         patch(model, attention=False, mlp_tile=tile)
-        with torch.utils.flop_counter._FlopCounterMode(counter := FlopCounterMode(custom_mapping=formulas)):
-            step(model, inputs)
-        counts.append(counter.get_total_flops())
+        counts.append(sum(map(math.prod, subjects.products(model, inputs))))
     assert counts[0] == counts[1] > 0
 
 

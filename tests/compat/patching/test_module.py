@@ -75,16 +75,18 @@ def test_inference_mode_then_training(device):
     assert_same(step(model, inputs), want)
 
 
-@pytest.mark.filterwarnings("error:.*holds all its logits")
-def test_a_compiled_model_trains_with_no_logits(device):
+@pytest.mark.parametrize("whole", [False, True])
+def test_compiled_layers_keep_the_fused_loss_and_a_whole_model_says_that_it_does_not(whole, device, recwarn):
     model, inputs = adapted(build("llama", device, num_hidden_layers=1)), batch(device)
     want, graphs = step(model, inputs), []
     patch(model, attention=False)
     torch._dynamo.reset()
-    model.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled = model if whole else model.get_base_model().model.layers[0]
+    compiled.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=not whole)
     assert_same(step(model, inputs), want)
-    assert model(**inputs, use_cache=False).logits is None
     assert any(node.target is torch.nn.functional.silu for graph in graphs for node in graph.graph.nodes)
+    assert (model(**inputs, use_cache=False).logits is not None) == whole
+    assert any("compile its layers" in str(warning.message) for warning in recwarn) == whole
 
 
 def test_a_model_with_no_head_gets_the_rest(device):

@@ -20,6 +20,11 @@ _SCALING = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
 _IN_PLACE = {"mul_": "mul", "__imul__": "mul", "div_": "div", "__itruediv__": "div"}
 
 
+@torch.compiler.assume_constant_result  # It then runs as a call is traced, and breaks no graph.
+def warn_of_logits(model: str, reason: str) -> None:
+    warn_once(f"{model} holds all its logits, since {reason}")
+
+
 class Recipe(NamedTuple):
     hidden: Tensor
     squash: Squash
@@ -59,7 +64,7 @@ class Deferred(Tensor):
                 return found
 
         def computed(logits: Deferred) -> Tensor:
-            warn_once(f"{logits.model} holds all its logits, since the fused loss cannot follow its {name!r} on them")
+            warn_of_logits(logits.model, f"the fused loss cannot follow its {name!r} on them")
             return logits.computed()
 
         return func(*tree_map_only(Deferred, computed, args), **tree_map_only(Deferred, computed, kwargs))

@@ -33,7 +33,7 @@ def recognise(module: Any) -> Fold | None:
     if swap.stock_class(module) is not plain or swap.stock_class(module.base_layer) not in (nn.Linear, QuantLinear):
         return None
     variants = getattr(module, "lora_variant", ())
-    return Fold() if any(name not in variants for name in module.lora_A) else None
+    return Fold() if any(name not in variants and b.bias is None for name, b in module.lora_B.items()) else None
 
 
 def adopt(child: nn.Module) -> None:

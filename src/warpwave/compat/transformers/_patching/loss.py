@@ -6,7 +6,7 @@ else that forward does, such as a softcap or a router's loss, still happens.
 
 import inspect
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +15,9 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from warpwave.compat.transformers._patching import inspection, swap
-from warpwave.compat.transformers._patching.deferred import Deferred, Recipe
+from warpwave.compat.transformers._patching.deferred import Deferred, Recipe, warn_of_logits
 from warpwave.layers.cross_entropy.ops import Head, cross_entropy
 from warpwave.layers.cross_entropy.problem import Squash
-from warpwave.runtime.backends import warn_once
 
 
 @dataclass(frozen=True)
@@ -32,18 +31,14 @@ class Loss:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if labels is None or (self.eval_logits and not model.training):
             return stock(model, *args, **kwargs)
-        return self._fused(model, stock, args, kwargs)
-
-    @torch.compiler.disable(recursive=False)
-    def _fused(self, model: Any, stock: swap.Stock, args: Any, kwargs: Any) -> Any:
         head = model._modules[self.head]
         if reason := _obstacle(model, head):
-            warn_once(f"{type(model).__name__} holds all its logits, since {reason}")
+            warn_of_logits(type(model).__name__, reason)
             return stock(model, *args, **kwargs)
         modules = model._modules | {self.head: _Deferring(head, type(model).__name__)}
         twin = swap.twin(model, _modules=modules, _loss_function=partial(_loss, head, self.backend))
         before = dict(vars(twin))
-        output = _uncompiled(stock)(twin, *args, **kwargs)
+        output = stock(twin, *args, **kwargs)
         vars(model).update({name: x for name, x in vars(twin).items() if name not in before or before[name] is not x})
         return _without_logits(output)
 
@@ -67,6 +62,8 @@ def _head_name(model: Any) -> str | None:
 
 
 def _obstacle(model: Any, head: nn.Module) -> str | None:
+    if torch.compiler.is_compiling():
+        return "it is compiled whole; compile its layers instead"
     if model.loss_function is not ForCausalLMLoss:
         return "it was given a loss function of its own"
     if any(inspection.is_hooked(part) for part in head.modules() if part is not head or not _is_sharded(head)):
@@ -79,12 +76,6 @@ def _is_sharded(module: nn.Module) -> bool:
     return any(kind.__name__ == "FSDPModule" for kind in type(module).__mro__)
 
 
-@cache
-def _uncompiled(forward: swap.Stock) -> swap.Stock:
-    """Under `torch.compile` the layers below are still compiled."""
-    return torch.compiler.disable(forward, recursive=False)
-
-
 class _Deferring:
     def __init__(self, head: Any, model: str) -> None:
         self._head, self._model = head, model
@@ -92,15 +83,14 @@ class _Deferring:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._head, name)
 
-    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or kwargs or not inspection.is_plain(args[0]):
+            warn_of_logits(self._model, "its head's input is no plain float tensor, or is being traced")
             return self._head(*args, **kwargs)
         recipe = Recipe(args[0], Squash(), partial(self._head, args[0]))
         return Deferred.of(recipe, self._head.out_features, self._model)
 
 
-@torch.compiler.disable
 def _loss(
     head: Any,
     backend: str | None,

@@ -33,8 +33,8 @@ class Mlp:
         if short or outputs is None or any(is_hooked(part) for part in module.modules() if part is not module):
             return self._forward(module, x)
         assert self.tile is not None
-        functions = (partial(function, module) for function in (self._forward, self._graph, inspection.trained))
-        return tiled(Block(*functions, outputs), x, self.tile)  # type: ignore[call-arg, arg-type]
+        forward, graph = partial(self._forward, module), partial(self._graph, module)
+        return tiled(Block(forward, graph, partial(inspection.trained, module), outputs), x, self.tile)
 
     def _forward(self, module: Any, x: Tensor) -> Tensor:
         return module.down_proj(self._activated(module, x))
@@ -43,9 +43,12 @@ class Mlp:
         return lora.graph_of(module.down_proj, self._activated(module, x))
 
     def _activated(self, module: Any, x: Tensor) -> Tensor:
-        gate, up = (*[module._modules[name](x) for name in self.first], None)[:2]
-        assert gate is not None
-        return swiglu(gate, up, self.gelu, self.backend)
+        return swiglu(*_projected(module._modules, self.first, x), self.gelu, self.backend)
+
+
+def _projected(children: Any, names: tuple[str, ...], x: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Gate and up, or both in one."""
+    return children[names[0]](x), children[names[1]](x) if len(names) == 2 else None
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -70,7 +73,7 @@ def recognise(module: Any, tile: int | None, backend: str | None) -> Mlp | None:
 
     got = attempt(stock)
     for gelu in (False, True):
-        if agree(got, made[_DOWN](reference.swiglu(*[made[name](x) for name in first], gelu=gelu))):  # type: ignore[misc]
+        if agree(got, made[_DOWN](reference.swiglu(*_projected(made, first, x), gelu))):
             return Mlp(first, gelu, tile, backend)
     return None
 

@@ -74,7 +74,10 @@ def _turns_halves(stock: Any) -> bool:
 
 
 def _apply(stock: Stock, backend: str | None, *args: Any, **kwargs: Any) -> Any:
-    return _turned(*args, backend) if len(args) == 4 and not kwargs and _fits(*args) else stock(*args, **kwargs)  # type: ignore[call-arg]
+    if len(args) != 4 or kwargs or not _fits(*args):
+        return stock(*args, **kwargs)
+    q, k, cos, sin = args
+    return _turned(q, k, cos, sin, backend)
 
 
 def _fits(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
