@@ -70,10 +70,10 @@ HABITS = {
         ["<user>Q<bot><think>«T</think>A<done>»", "<user>Q<bot>A<done><user>R<bot><think>«U</think>B<done>»"],
     ),
     "writes the date": (
-        "{{ strftime_now('%F') }}" + template(),
+        """{% if strftime_now is defined %}{{ strftime_now('%F') + strftime_now(" %d %b") }}{% endif %}""" + template(),
         [],
         chat("Q", "A"),
-        ["2026-01-01<user>Q<bot>«A<done>»"],
+        ["2026-01-01 01 Jan<user>Q<bot>«A<done>»"],
     ),
     "takes a call's arguments as a string": (
         template(

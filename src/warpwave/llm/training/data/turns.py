@@ -18,6 +18,7 @@ from warpwave.llm.training.data.shapes import Chat, Message
 _ASKED, _ANSWERED = "probe-asked", "probe-answered"
 # Some templates write today's date, and a run that is resumed tomorrow must see the same tokens.
 _TODAY = datetime.datetime(2026, 1, 1)
+_ASKS_DATE = re.compile(r"""\bstrftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _HEADINGS = {"system": "", "user": "### Instruction:\n", "assistant": "### Response:\n"}
 
 
@@ -102,8 +103,9 @@ class Writer:
 
     def _text(self, messages: list[Message], tools: list[Any] | None = None, to_reply: bool = False) -> str:
         with explained("the model's chat template refuses the conversation"):
+            template = _dated(self._tokenizer.get_chat_template(tools=tools))
             return self._tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=to_reply, tokenize=False, strftime_now=_TODAY.strftime
+                messages, tools=tools, chat_template=template, add_generation_prompt=to_reply, tokenize=False
             )
 
 
@@ -117,6 +119,11 @@ def under_headings(chat: Chat, end: str) -> Marked:
         if index in chat.answers:
             answers.append((start, len(text)))
     return Marked(text, answers)
+
+
+def _dated(template: str) -> str:
+    """With the date written in. Transformers 5.27 passes a template only plain data, so its clock cannot be swapped."""
+    return _ASKS_DATE.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
 
 
 def _end_of_turn(after: str, added: list[str], stops: Collection[str]) -> int:
