@@ -3,15 +3,18 @@ import dataclasses
 import io
 import json
 import os
+import re
 import shutil
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from tests.llm.tiny import save_model, sentences
 from tests.llm.training.runs import unplotted
@@ -152,13 +155,15 @@ def test_settings_keep_their_released_order():
 @pytest.mark.parametrize("attention", ["warpwave", "sdpa"])
 @pytest.mark.parametrize("patch", [True, False])
 def test_a_patched_run_says_so_and_never_holds_the_logits(train, patch, attention):
-    lines, held = [], []
+    lines, held, forward = [], [], PeftModelForCausalLM.forward
 
-    def note(module, _inputs, output):
-        if getattr(output, "loss", None) is not None:
-            held.append((module.training, output.logits is not None, module.config._attn_implementation))
+    def noting(model, **inputs):  # A hook on every module would turn the fused loss off.
+        output = forward(model, **inputs)
+        if output.loss is not None:
+            held.append((model.training, output.logits is not None, model.config._attn_implementation))
+        return output
 
-    with torch.nn.modules.module.register_module_forward_hook(note):
+    with mock.patch.object(PeftModelForCausalLM, "forward", noting):
         train(steps=1, patch=patch, attention=attention, hooks={"say": lines.append})
     assert set(held) == {(training, not patch, attention) for training in (True, False)}
     said = [line for line in lines if line.startswith("patched")]
@@ -167,15 +172,26 @@ def test_a_patched_run_says_so_and_never_holds_the_logits(train, patch, attentio
 
 @pytest.mark.parametrize("change", [{}, {"checkpointing": True}, {"offload": True}], ids=str)
 def test_checkpointing_and_offloading_run_each_layer_again_in_the_backward_pass(train, change):
-    calls = []
+    training, forward = [], LlamaDecoderLayer.forward
 
-    def note(module, _inputs):
-        if type(module).__name__ == "LlamaDecoderLayer" and module.training:
-            calls.append(module)
+    def noting(layer, *args, **kwargs):
+        training.append(layer.training)
+        return forward(layer, *args, **kwargs)
 
-    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+    with mock.patch.object(LlamaDecoderLayer, "forward", noting):
         train(steps=1, **change)
-    assert len(calls) == (4 if change else 2)
+    assert sum(training) == (4 if change else 2)
+
+
+def test_the_examples_in_the_manual_run(llama, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/finetune.md").read_text()
+    loading, training = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    Path("notes.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in sentences()))
+    exec(training.replace('"HuggingFaceTB/SmolLM2-135M"', repr(str(llama))) + loading, names := {})
+    assert names["report"].loss_after < names["report"].loss_before
+    assert all(weight.any() for name, weight in names["model"].named_parameters() if "lora_B" in name)
+    assert all(f"`{path.name}`" in page for path in Path("my-adapter").iterdir())
 
 
 def test_the_losses_are_plotted_and_without_matplotlib_no_older_plot_remains(train, monkeypatch):
@@ -323,7 +339,7 @@ def test_a_model_that_never_reaches_our_attention_is_refused(train, monkeypatch)
     load = pretrained.load_weights
     monkeypatch.setattr(pretrained, "load_weights", lambda model, config, _, *rest: load(model, config, "sdpa", *rest))
     with pytest.raises(NotImplementedError, match="never reached"):
-        train()
+        train(patch=False)  # Patching would switch the attention back.
 
 
 def pickle_the_weights(folder):

@@ -88,7 +88,8 @@ def _run(args: argparse.Namespace) -> int:
     elif args.model is None:
         progress.say("Demonstration: fine-tuning on Python's language reference. The first run downloads 270 MB.")
     try:
-        report = finetune(model, data, args.output or output, settings, say=progress.say, on_step=progress.show)
+        with console.plain_warnings("finetune"):
+            report = finetune(model, data, args.output or output, settings, say=progress.say, on_step=progress.show)
     finally:
         progress.close()
     if leads:

@@ -40,8 +40,9 @@ def test_processes_train_as_one_does(device, size, tmp_path, monkeypatch):
     """One test, so that pytest-xdist does not start the processes again for each promise."""
     if device == "cpu":
         monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
-    llama, packed = save_model(tmp_path / "llama"), save_model(tmp_path / "packed")
-    quantise(AutoModelForCausalLM.from_pretrained(llama), packed, "gptq")
+    # With one head of keys, a packed layer would have a single strip, and FSDP would pad it to two.
+    llama, packed = save_model(tmp_path / "llama"), save_model(tmp_path / "packed", num_key_value_heads=2)
+    quantise(AutoModelForCausalLM.from_pretrained(packed), packed, "gptq")
     save_model(tmp_path / "gpt2", "gpt2")
     (tmp_path / "data.txt").write_text("\n".join(sentences()), encoding="utf-8")
     with python(Path(__file__).with_name("worker.py"), tmp_path, device, device=device, processes=size) as torchrun:
@@ -49,6 +50,7 @@ def test_processes_train_as_one_does(device, size, tmp_path, monkeypatch):
         out, err = torchrun.communicate(timeout=480)
     job = Job(device, size, tmp_path, (torchrun.returncode, out, err))
     assert all((tmp_path / "fsdp" / f"{rank}.json").exists() for rank in range(size)), err
+    assert "holds all its logits" not in err
 
     for mode in PARALLELS:
         assert_the_gradients_and_losses_are_those_of_one(job, mode, *alone)
@@ -67,7 +69,7 @@ def assert_the_gradients_and_losses_are_those_of_one(job, mode, floats, packed):
     for rank, seen in enumerate(job.seen(mode)):
         got = load_file(job.folder / mode / f"{rank}.safetensors")
         if exact:
-            assert_same_gradients(got.pop("bf16"), floats[1], exact=False)
+            assert_same_gradients(got.pop("bf16"), packed[1], exact=False)
         assert got.keys() >= {"plain", "accumulated", "packed, recomputed"}
         for name, ours in got.items():
             report, wanted = packed if name.startswith("packed") else floats

@@ -4,6 +4,7 @@ It saves what it saw, and ends with the command, which fails in the last process
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ from tests.llm.tiny import sentences
 from tests.llm.training.runs import QUICK, gradients, train, unplotted
 from warpwave.cli.main import main
 from warpwave.llm.settings import PARALLELS
-from warpwave.llm.training import pretrained
+from warpwave.llm.training import preparing, pretrained
 from warpwave.llm.training.trainer import Trainer
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -65,21 +66,26 @@ def measured(model, output, device, **changes):
 
 
 def exercise(folder, device, mode):
-    out, llama, gpt2 = folder / mode, folder / "llama", folder / "gpt2"
+    out, llama, packed, gpt2 = (folder / name for name in (mode, "llama", "packed", "gpt2"))
     tensors, lines = {}, []
     seen = {"lines": lines}
+    whole, by_rows = {"batch": 4 // SIZE}, {"batch": 1, "accumulate": 4 // SIZE}
     variants = {
-        "plain": (llama, {"batch": 4 // SIZE, "say": lines.append}),
-        "accumulated": (llama, {"batch": 1, "accumulate": 4 // SIZE, "offload": True}),
-        "packed": (folder / "packed", {"batch": 4 // SIZE}),
-        "packed, recomputed": (folder / "packed", {"batch": 1, "accumulate": 4 // SIZE, "checkpointing": True}),
+        "plain": (llama, whole | {"say": lines.append}),
+        "accumulated": (llama, by_rows | {"offload": True}),
+        "packed, recomputed": (packed, by_rows | {"checkpointing": True}),
     }
+    if mode == "fsdp":  # Only FSDP takes the weights away between the forward and the backward.
+        variants["packed"] = packed, whole
+        with mock.patch.object(preparing, "patch", functools.partial(preparing.patch, mlp_tile=48)):
+            seen["packed, tiled"], tensors["packed, tiled"] = measured(
+                packed, out / "tiled", device, parallel=mode, **whole
+            )
     for name, (model, changes) in variants.items():
-        if mode == "fsdp" or name != "packed":  # Only FSDP takes the weights away between the forward and the backward.
-            seen[name], tensors[name] = measured(model, out / name, device, parallel=mode, **changes)
+        seen[name], tensors[name] = measured(model, out / name, device, parallel=mode, **changes)
     if device == "cpu":
         with mock.patch.object(pretrained, "dtype_on", lambda _: torch.bfloat16):  # As on a GPU: beside fp32 adapters.
-            tensors["bf16"] = gradients(llama, out / "bf16", device, parallel=mode, batch=4 // SIZE)[1]
+            tensors["bf16"] = gradients(packed, out / "bf16", device, parallel=mode, **whole)[1]
     if SIZE > 1:
         seen["other data"] = outcome(llama, out / "other", device, sentences(60 + RANK), parallel=mode, steps=1)
 
