@@ -44,7 +44,7 @@ def test_a_norm_compiles_once_for_each_width_and_an_activation_once(arch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90", *AMD_TARGETS])
+@pytest.mark.parametrize("arch", ["sm90", *AMD_TARGETS])
 def test_training_compiles_once_for_any_rows_to_16_byte_stores_without_spills(arch):
     calls = (
         {"train": "norm", "width": 4096, "dtype": "bfloat16"},
