@@ -1,5 +1,7 @@
 import json
 import re
+import shlex
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -54,6 +56,12 @@ def test_every_setting_has_a_flag_and_the_manual_lists_just_those(model):
     assert sorted(listed) == sorted(["--output", *re.findall(r"--[a-z-]+", flags)])
 
 
+def test_a_warning_is_one_line(model, capsys):
+    with mock.patch("warpwave.llm.finetune.finetune", lambda *_, **__: warnings.warn("it is\nslow", stacklevel=1)):
+        assert main(["finetune", model, "data.jsonl"]) == 0
+    assert capsys.readouterr().err == "warpwave finetune: warning: it is slow\n"
+
+
 def test_a_terminal_gets_a_progress_bar(model, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert main(["finetune", model, "data.jsonl", "--steps", "3"]) == 0
@@ -72,6 +80,8 @@ def test_the_demonstration_takes_options_and_keeps_clear_of_a_real_adapter(model
     ("arguments", "message"),
     [
         ("MODEL", "give both MODEL and DATA"),
+        ("MODEL ''", "give both MODEL and DATA"),
+        ("MODEL data.jsonl --rank 100000000000000000000", "rank must be below 2^31"),
         ("MODEL absent.txt", "absent.txt: No such file"),
         ("MODEL empty.txt", "empty.txt is empty"),
         ("MODEL latin.txt", "latin.txt, line 1: cannot decode"),
@@ -90,7 +100,7 @@ def test_the_demonstration_takes_options_and_keeps_clear_of_a_real_adapter(model
     ],
 )
 def test_bad_input_gets_one_line_that_names_the_cause(model, arguments, message, tmp_path, capsys):
-    assert main(["finetune", *(model if word == "MODEL" else word for word in arguments.split())]) == 1
+    assert main(["finetune", *(model if word == "MODEL" else word for word in shlex.split(arguments))]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "adapter").exists()

@@ -183,10 +183,19 @@ def test_checkpointing_and_offloading_run_each_layer_again_in_the_backward_pass(
     assert sum(training) == (4 if change else 2)
 
 
+def test_an_offload_that_cannot_be_made_is_reported_even_with_no_patch(train):
+    lines = []
+    with mock.patch("warpwave.compat.transformers._patching.offload.is_candidate", return_value=False):
+        train(steps=1, patch=False, offload=True, hooks={"say": lines.append})
+    assert any(line.startswith("not patched    offload: ") for line in lines)
+
+
 def test_the_examples_in_the_manual_run(llama, tmp_path, monkeypatch):
     page = (Path(__file__).parents[2] / "docs/finetune.md").read_text()
     loading, training = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # PEFT asks the Hub for a tokenizer that the folder lacks.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     Path("notes.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in sentences()))
     exec(training.replace('"HuggingFaceTB/SmolLM2-135M"', repr(str(llama))) + loading, names := {})
     assert names["report"].loss_after < names["report"].loss_before
@@ -236,7 +245,7 @@ def test_an_interrupted_run_leaves_the_earlier_adapter_intact(train, monkeypatch
 
 
 def test_a_run_that_diverges_saves_nothing(train, tmp_path):
-    with pytest.raises(ValueError, match="loss became nan"):
+    with pytest.raises(ValueError, match=r"(loss|gradient) became (nan|inf)"):
         train(learning_rate=1e30)
     assert not (tmp_path / "adapter").exists()
 

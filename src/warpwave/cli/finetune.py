@@ -66,7 +66,7 @@ def _run(args: argparse.Namespace) -> int:
         from warpwave.llm.training import demo
 
         model, data, defaults, output = demo.MODEL, demo.documents(), demo.SETTINGS, "demo-adapter"
-    elif args.data is None:
+    elif not args.data:
         raise ValueError("give both MODEL and DATA, or neither for the demonstration")
     else:
         model, data, defaults, output = args.model, Path(args.data), Settings(), "adapter"

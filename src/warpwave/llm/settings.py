@@ -44,6 +44,8 @@ class Settings:
             object.__setattr__(self, name, math.floor(value))  # A checkpoint's JSON cannot hold NumPy's numbers.
         if self.seed >= 2**64:
             raise ValueError(f"seed must be below 2^64, got {self.seed}")
+        if self.rank >= 2**31:  # Torch would fail to count the bytes, before it could run out of them.
+            raise ValueError(f"rank must be below 2^31, got {self.rank}")
         if not 0 < self.learning_rate < math.inf:
             raise ValueError(f"the learning rate must be positive and finite, got {self.learning_rate}")
         object.__setattr__(self, "learning_rate", float(self.learning_rate))

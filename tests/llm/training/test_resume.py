@@ -24,6 +24,7 @@ from tests.llm.training.runs import RESULTS, finished, results, signal_at, train
 from warpwave.llm.settings import Settings
 from warpwave.llm.training import checkpoint, pretrained, stopping
 from warpwave.llm.training.output import CHECKPOINT
+from warpwave.llm.training.trainer import Trainer
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 
@@ -231,6 +232,18 @@ def test_a_full_disk_keeps_the_checkpoint_before(model, stopped, unbroken, monke
             model, stopped, DEVICE, resume=True, say=lambda line: "resumed" in line and patch.setattr(os, "fsync", full)
         )
     assert_resumes(model, stopped, unbroken, first=4)
+
+
+def test_a_gradient_that_overflows_under_a_finite_loss_keeps_the_checkpoint_before(model, stopped):
+    saved, update = (stopped / CHECKPOINT).read_bytes(), Trainer.update
+
+    def overflowing(trainer, rate):
+        next(x for x in trainer.adapted.parameters() if x.requires_grad).grad[0, 0] = math.inf
+        update(trainer, rate)
+
+    with mock.patch.object(Trainer, "update", overflowing), pytest.raises(ValueError, match="gradient became inf"):
+        train(model, stopped, DEVICE, resume=True)
+    assert (stopped / CHECKPOINT).read_bytes() == saved
 
 
 def test_any_damage_to_a_checkpoint_is_noticed(stopped):

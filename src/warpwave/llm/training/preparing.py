@@ -62,7 +62,6 @@ def _patch(adapted: PeftModel, settings: Settings, say: Callable[[str], None]) -
     parts: dict[str, Any] = dict.fromkeys(("norm", "rotary", "mlp", "lora", "loss"), settings.patch)
     parts["attention"] = settings.patch and settings.attention == "warpwave"
     done = patch(adapted, **parts, offload=settings.offload, eval_logits=False)
-    if settings.patch:
-        say(f"patched        {', '.join(f'{part} ({count})' for part, count in done.patched.items()) or 'nothing'}")
-        for part, reason in done.left.items():
-            say(f"not patched    {part}: {reason}")
+    say(f"patched        {', '.join(f'{part} ({count})' for part, count in done.patched.items()) or 'nothing'}")
+    for part, reason in done.left.items():
+        say(f"not patched    {part}: {reason}")

@@ -35,7 +35,9 @@ class Trainer:
         return self._team.total([float(sum(losses))])[0]
 
     def update(self, rate: float) -> None:
-        torch.nn.utils.clip_grad_norm_(self._parameters.values(), 1.0)
+        norm = parallel.whole(torch.nn.utils.clip_grad_norm_(self._parameters.values(), 1.0))
+        if not norm.isfinite():  # The loss may be finite, and the spoilt adapter would replace a sound checkpoint.
+            raise ValueError(f"the gradient became {norm.item()}, so no adapter was saved; try a lower learning rate")
         self._optimizer.param_groups[0]["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
