@@ -17,6 +17,11 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # Files joined with `cat` have b
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _DECODER = json.JSONDecoder(strict=False)  # Allows a literal tab inside a string.
 _LONGEST_WORD = 16  # of JSON, such as -Infinity or a pair of \u escapes
+_SLIPS = {
+    **dict.fromkeys(("//", "/*", "#"), "a comment, which JSON does not allow"),
+    **dict.fromkeys("'\u201c\u201d", "a string must be in straight double quotes"),
+    "```": "a Markdown fence; delete its line",
+}
 _SAVED_AS = "the data must be text or JSONL, saved as UTF-8"
 
 
@@ -92,11 +97,19 @@ def _value(text: str, position: int, ended: bool, where: str) -> tuple[Any, int]
     except json.JSONDecodeError as error:
         if not ended and (error.pos > settled or error.msg.startswith("Unterminated string")):
             return None
-        reason = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise ValueError(f"{where}: not valid JSON ({reason})") from None
+        raise ValueError(f"{where}: not valid JSON ({_reason(error)})") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where}: not valid JSON ({error})") from None
     return (record, end) if end <= settled else None
+
+
+def _reason(error: json.JSONDecodeError) -> str:
+    """Python says what it expected. For the usual slips, say what was there."""
+    before, found = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
+    if before.endswith(",") and found.startswith(("}", "]")):
+        return f"a trailing comma before {found[0]}"
+    usual = error.msg.removesuffix(" at").removesuffix(" starting")
+    return next((slip for start, slip in _SLIPS.items() if found.startswith(start)), usual)
 
 
 def _decoded(file: BinaryIO, path: Path) -> Iterator[str]:

@@ -1,13 +1,14 @@
 """Files as people save them, and files of any size."""
 
+import itertools
 import json
-import sys
+import tracemalloc
 
 import pytest
 
 from tests.llm.tiny import sentences
 from tests.llm.training.data.corpora import chat, jsonl, read
-from tests.llm.training.runs import finished
+from warpwave.llm.training.data import open_corpus
 
 TEXTS = [f"{text} 日🙂" for text in sentences(12)]
 KINDS = {
@@ -56,37 +57,34 @@ def test_a_table_is_said_to_be_taken_as_plain_text(source, tmp_path):
     assert "as one plain text (save them as JSONL" in note
 
 
-MEASURE = """
-import re, sys
-from pathlib import Path
-from warpwave.llm.training.data import open_corpus
-
-for path in sys.argv[2:]:
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    with open_corpus(path, sys.argv[1], length=1024, batch=1, seed=0) as corpus:
-        tokens = sum(batch.tokens for batch, _ in zip(corpus.batches(), range(corpus.first_pass)))
-    print(tokens, 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]))
-"""
+LINE = "".join(sentences(30)).encode().hex()[:500]  # About a token a character.
+GROWING = {
+    "txt": lambda count: (LINE + "\n") * count,
+    "jsonl": lambda count: jsonl([chat("Q", LINE)] * count),
+    "json": lambda count: json.dumps([{"text": LINE}] * count),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_memory_does_not_grow_with_the_file(source, tmp_path):
-    text = "".join(sentences(30)).encode().hex()[:1000]  # About a token a character.
-    writers = {
-        "txt": lambda count: (text + "\n") * count,
-        "jsonl": lambda count: jsonl([chat("Q", text[:900])] * count),
-        "json": lambda count: json.dumps([{"text": text}] * count),
-    }
-    paths = []
-    for suffix, write in writers.items():
-        for count in (1000, 6000):
-            paths.append(tmp_path / f"{count}.{suffix}")
-            paths[-1].write_text(write(count))
-    status, out, err = finished("-c", MEASURE, source, *paths, device="cpu")
-    assert status == 0, err
-    results = [[int(word) for word in line.split()] for line in out.splitlines()]
-    assert len(results) == len(paths)
-    for (few, low), (many, high) in zip(results[::2], results[1::2], strict=True):
-        assert many - few > 4_000_000
-        assert high - low < many - few  # Under a byte a token: holding either the text or its ids takes more.
+@pytest.mark.parametrize("suffix", GROWING)
+def test_memory_does_not_grow_with_the_file(source, tmp_path, monkeypatch, suffix):
+    # The process's own peak drifts by megabytes as the allocator settles, so Python's and NumPy's memory is traced.
+    # Small pieces let small files fill every buffer.
+    for name in ("documents._BLOCK", "training.data.tokens.WINDOW", "training.data.intake.WINDOW"):
+        monkeypatch.setattr(f"warpwave.llm.{name}", 8192)
+    monkeypatch.setattr("warpwave.llm.training.data.order._STRETCH", 64)
+
+    def tokens_and_peak(count):
+        (path := tmp_path / f"{count}.{suffix}").write_text(GROWING[suffix](count))
+        tracemalloc.start()
+        try:
+            with open_corpus(path, source, length=1024, batch=1, seed=0) as corpus:
+                tokens = sum(batch.tokens for batch in itertools.islice(corpus.batches(), corpus.first_pass))
+            return tokens, tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # The first pays for imports, and the second already holds out all eight batches.
+    _, (few, low), (many, high) = map(tokens_and_peak, (20, 200, 1200))
+    assert many - few > 400_000
+    assert high - low < (many - few) / 4  # Holding the text would take a byte a token, and its ids four.

@@ -18,6 +18,7 @@ def template(user="<user>{{ m.content }}", bot="<bot>{{ m.content }}<done>", pro
 
 THOUGHTLESS = "{{ m.content.split('</think>')[-1] }}"
 PLAIN, THOUGHT = chat("Q", "A", "R", "B"), chat("Q", "<think>T</think>A", "R", "<think>U</think>B")
+CALLING = {"messages": [*chat("Q")["messages"], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}]}
 HABITS = {
     "no generation prompt": (
         template(user="[{{ m.content }}]", bot="{{ m.content }}<end>", prompt=""),
@@ -80,7 +81,16 @@ HABITS = {
             bot="<bot>{{ m.content or m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}<done>"
         ),
         [],
-        {"messages": [*chat("Q")["messages"], {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}]},
+        CALLING,
+        ["<user>Q<bot>«f{}<done>»"],
+    ),
+    "joins a call to its content, unless that is null": (
+        template(
+            bot="<bot>{% if m.content is not none %}{{ '' + m.content }}{% endif %}"
+            "{% for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}<done>"
+        ),
+        [],
+        CALLING,
         ["<user>Q<bot>«f{}<done>»"],
     ),
 }
@@ -117,7 +127,7 @@ def test_text_that_the_template_leaves_out_is_noted(tmp_path):
             chat("Q", "A", system="S"),
             "refuses the conversation: No system role",
         ),
-        (template(), HABITS["takes a call's arguments as a string"][2], "message 2 calls a tool"),
+        (template(), CALLING, "message 2 calls a tool"),
     ],
 )
 def test_a_conversation_that_the_template_cannot_write_is_refused(tmp_path, jinja, record, message):
@@ -162,3 +172,15 @@ def test_so_they_have_under_a_real_tokenizer(tmp_path):
     tokenizer.add_tokens(["<turn>", "<done>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
     assert_masks_are_transformers(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_real_chat_model_learns_its_answers_and_their_ends():
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        AutoTokenizer.from_pretrained(source)
+    except OSError as error:
+        pytest.skip(f"cannot fetch SmolLM2's tokenizer ({type(error).__name__})")
+    turn = "\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n«{}<|im_end|>»"
+    wanted = "<|im_start|>system\nS<|im_end|>" + turn.format("A colour?", "Ochre 🙂") + turn.format("More?", "Teal.")
+    assert learnt(chat("A colour?", "Ochre 🙂", "More?", "Teal.", system="S"), source) == ([wanted], [])

@@ -90,6 +90,9 @@ def _unknown(record: Mapping[Any, Any]) -> str:
             return f"{what} must be a {'list' if name in _CHATS else 'string'}, got {_shown(value)}"
     if {"role", "content"} <= fields.keys() or {"from", "value"} <= fields.keys():
         return 'the record is one message; write each conversation as {"messages": [...]}'
+    if question := next((key for key in _QUESTIONS[:3] if key in fields), None):
+        answer = {"instruction": "output", "prompt": "completion", "question": "answer"}[question]
+        return f'the record has "{question}" and no "{answer}", only {_shown(list(record), 200)}'
     return (
         f'the record has no "text" field, only {_shown(list(record), 200)}; it needs "text", or "messages", '
         'or "prompt" and "completion", or "instruction" and "output"'

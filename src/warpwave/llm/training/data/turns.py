@@ -54,13 +54,7 @@ class Writer:
 
         So every answer is learnt as the model would write it, after the very prompt that it would see.
         """
-        try:
-            texts = self._texts(chat)
-        except ValueError as error:
-            try:
-                texts = self._texts(chat._replace(messages=list(map(_as_openai_has_it, chat.messages))))
-            except ValueError:
-                raise error from None
+        texts = self._texts_in_any_form(chat)
         if len(texts) > 1:
             note("conversations split into several examples, since the chat template rewrites earlier turns")
         written = _squeezed("".join(text for text, _ in texts))
@@ -69,6 +63,15 @@ class Writer:
         if any(isinstance(text, str) and _squeezed(text) not in written for text in given + _names(chat.tools)):
             note("conversations of which the chat template leaves out some text, reasoning or tools")
         return texts
+
+    def _texts_in_any_form(self, chat: Chat) -> list[Marked]:
+        try:
+            return self._texts(chat)
+        except ValueError:
+            for empty in (None, ""):  # Transformers 5.27 drops a null, and then such a template finds no content.
+                with contextlib.suppress(ValueError):
+                    return self._texts(chat._replace(messages=[_as_openai_has_it(x, empty) for x in chat.messages]))
+            raise
 
     def _texts(self, chat: Chat) -> list[Marked]:
         texts: list[Marked] = []
@@ -138,15 +141,15 @@ def _end_of_turn(after: str, added: list[str], stops: Collection[str]) -> int:
     return run.start() + next((token for token in tokens if token.group() in stops), tokens[0]).end()
 
 
-def _as_openai_has_it(message: Message) -> Message:
-    """DeepSeek's templates write a call only if its arguments are a string and the content is null."""
+def _as_openai_has_it(message: Message, empty: str | None) -> Message:
+    """DeepSeek's templates write a call only if its arguments are a string, and some only if the content is null."""
     if "tool_calls" not in message:
         return message
     calls = []
     for call in message["tool_calls"]:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"content": message["content"] or None, "tool_calls": calls}
+    return message | {"content": message["content"] or empty, "tool_calls": calls}
 
 
 def _is_prompt(message: Message) -> bool:
