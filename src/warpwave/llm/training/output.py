@@ -67,7 +67,7 @@ def save_checkpoint(folder: Path, state: Checkpoint) -> None:
 
 
 def finish(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write a run's results, and only then remove its checkpoint. An earlier run's plot does not outlive its adapter."""
+    """Write a run's results, and only then remove its checkpoint. An earlier run's plot goes with its adapter."""
     write_together({folder / name: data for name, data in files.items()})
     _remove([*_drafts(folder), *(folder / name for name in _FILES if name not in files)])
 

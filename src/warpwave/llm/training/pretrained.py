@@ -70,6 +70,7 @@ def load_weights(
             device_map=device,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # Newer Transformers would fetch code from the Hub, for the layers that we patch.
             output_loading_info=True,
         )
     network, loading = loaded
