@@ -3,11 +3,13 @@
 import itertools
 import json
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
 from tests.llm.tiny import sentences
-from tests.llm.training.data.corpora import chat, jsonl, read
+from tests.llm.training.data.corpora import chat, jsonl, read, shown
+from warpwave.llm.documents import read_documents
 from warpwave.llm.training.data import open_corpus
 
 TEXTS = [f"{text} 日🙂" for text in sentences(12)]
@@ -51,6 +53,15 @@ def test_so_does_plain_text(source, tmp_path, encoding):
     assert read(path, source).same_as(read([text], source))
 
 
+def test_a_file_of_texts_is_read_as_its_documents_are_whatever_its_other_fields_hold(base, tmp_path):
+    others = [{"conversation": 7}, chat("Q", "A"), {"question": "Q", "answer": ["A"]}]
+    records = [{"Text": text, **other} for text in [*TEXTS, " "] for other in others]
+    (path := tmp_path / "data.jsonl").write_text(jsonl(records), encoding="utf-8")
+    result = read(path, base)
+    assert result.same_as(read(read_documents(path), base))
+    assert result.notes[-1].endswith('to learn: 3, first at line 37 ("conversation" must be a list, got 7)')
+
+
 def test_a_table_is_said_to_be_taken_as_plain_text(source, tmp_path):
     (path := tmp_path / "data.csv").write_text("prompt,completion\n" + "The cat,sees the sea\n" * 9)
     (note,) = read(path, source).notes
@@ -88,3 +99,10 @@ def test_memory_does_not_grow_with_the_file(source, tmp_path, monkeypatch, suffi
     _, (few, low), (many, high) = map(tokens_and_peak, (20, 200, 1200))
     assert many - few > 400_000
     assert high - low < (many - few) / 4  # Holding the text would take a byte a token, and its ids four.
+
+
+def test_each_record_in_the_manual_is_learnt(source, tmp_path):
+    page = (Path(__file__).parents[4] / "docs/data.md").read_text(encoding="utf-8")
+    (path := tmp_path / "data.jsonl").write_text(page.split("```jsonl\n")[1].split("```")[0] * 8)
+    answers = sorted({text.partition("«")[2] for text in shown(read(path, source, length=2048).training, source)})
+    assert answers == [" Lima.<end>»", "Bonne nuit<done>»", "Ochre.<done>»", "The tide came in at noon.<end>»"]

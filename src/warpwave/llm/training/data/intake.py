@@ -8,7 +8,7 @@ import numpy as np
 
 from warpwave.llm.documents import checked_text
 from warpwave.llm.training.data.notes import Notes
-from warpwave.llm.training.data.shapes import Chat, Completion, Text, parse
+from warpwave.llm.training.data.shapes import Chat, Completion, Text, has_blank_text, parse
 from warpwave.llm.training.data.store import Store
 from warpwave.llm.training.data.tokens import WINDOW, Encoder
 from warpwave.llm.training.data.turns import Marked, under_headings
@@ -49,7 +49,11 @@ class Intake:
             try:
                 written = self._write(record if isinstance(record, Text) else parse(record), place)
             except ValueError as error:
-                raise ValueError(f"{self._name}, {place}: {error}") from None
+                if not has_blank_text(record):
+                    raise ValueError(f"{self._name}, {place}: {error}") from None
+                # In a file of texts, the other fields may mean anything.
+                self.notes.add('records left out, with a blank "text" and nothing else to learn', f"{place} ({error})")
+                continue
             if written:
                 yield written
 

@@ -71,6 +71,11 @@ def parse(record: Any) -> Text | Completion | Chat:
     return _chat(fields, [], messages)._replace(is_instruction=True)
 
 
+def has_blank_text(record: Any) -> bool:
+    text = _fields(record).get("text") if isinstance(record, Mapping) else None
+    return isinstance(text, str) and not text.strip()
+
+
 def _fields(record: Mapping[Any, Any]) -> dict[str, Any]:
     """Keys in lower case. A null or a NaN is an absent field: tables saved as JSON fill their gaps with those."""
     fields: dict[str, Any] = {}
