@@ -51,6 +51,15 @@ def test_the_examples_of_generating_run(tmp_path, monkeypatch):
     assert min(names[name].shape[1] for name in ("beams", "typical")) > names["inputs"].input_ids.shape[1]
 
 
+def test_the_example_of_patching_runs(tmp_path, capsys):
+    checkpoints.save(tmp_path / "model", "llama", "gptq").twin.save_pretrained(tmp_path / "plain")
+    page = (ROOT / "docs/training.md").read_text()
+    names = run_examples(page.replace("HuggingFaceTB/SmolLM2-135M", str(tmp_path / "plain")))
+    assert all(x.grad.any() for name, x in names["model"].named_parameters() if "lora_B" in name)
+    assert re.sub(r"\d+", "", capsys.readouterr().out.strip()) in re.sub(r"\d+", "", page)
+    assert all(f"`{name}`" in page for name in list(inspect.signature(names["patch"]).parameters)[1:])
+
+
 def test_the_page_on_generating_has_every_keyword_and_only_real_flags():
     assert all(f"`{name}`" in GENERATING for name in list(inspect.signature(ww.load).parameters)[1:])
     lines = re.findall(r"^warpwave (generate|chat|perplexity) ([^<\n]*)", GENERATING, re.MULTILINE)

@@ -20,6 +20,12 @@ def pieces(rows: int, most: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(rows, 1), size)]
 
 
+def rows_within(size: int, width: int, dtype: torch.dtype) -> int:
+    """How many rows fit `size` bytes: at least one, and a multiple of 128 if that many do."""
+    most = max(size // (width * dtype.itemsize), 1)
+    return most // 128 * 128 or most
+
+
 class Gradients:
     """Those of x, which is (rows, width), and of the parameters, whose pieces are summed in float32."""
 

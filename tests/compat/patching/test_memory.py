@@ -18,7 +18,7 @@ from tests.compat.patching.subjects import (
     step,
 )
 from warpwave.compat.transformers import patch
-from warpwave.compat.transformers._patching import offload
+from warpwave.compat.transformers._patching import mlps, offload
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -36,8 +36,16 @@ def test_checkpointing_changes_nothing_even_with_dropout(reentrant, offloaded, t
 
 def test_the_inside_of_an_mlp_exists_for_one_tile_at_a_time(device):
     model, inputs = adapted(build("llama", device), r=2), batch(device)
-    patch(model, mlp_tile=8)
+    patch(model, attention=False, mlp_tile=8)
     assert subjects.most_rows(checkpointed(model), inputs, INNER) == 8
+
+
+def test_the_default_tile_follows_the_size_of_the_activations(device, monkeypatch):
+    monkeypatch.setattr(mlps, "TILE_BYTES", 4 * INNER * 4)
+    for dtype, rows in ((torch.float32, 4), (torch.bfloat16, 8)):
+        model = adapted(build("llama", device, dtype), r=2)
+        patch(model, attention=False)
+        assert subjects.most_rows(model, batch(device), INNER) == rows
 
 
 def test_under_checkpointing_tiles_cost_no_arithmetic(device):

@@ -11,7 +11,7 @@ from warpwave.layers import operands
 from warpwave.layers.autocast import dtype_followed
 from warpwave.layers.cross_entropy import execute
 from warpwave.layers.cross_entropy.problem import Squash
-from warpwave.layers.pieces import Gradients, Replay, pieces
+from warpwave.layers.pieces import Gradients, Replay, pieces, rows_within
 from warpwave.layers.rows import may_read_values
 
 PIECE_BYTES = 2**28
@@ -96,8 +96,7 @@ class _Job(NamedTuple):
         return execute.score(logits, self.labels[rows], self.ignored, self.head.squash, weight, self.backend)
 
     def _pieces(self, x: Tensor) -> list[slice]:
-        most = max(PIECE_BYTES // (self.head.vocabulary * dtype_followed(x).itemsize), 1)
-        return pieces(len(x), most // 128 * 128 or most)
+        return pieces(len(x), rows_within(PIECE_BYTES, self.head.vocabulary, dtype_followed(x)))
 
 
 class _AtOnce(torch.autograd.Function):

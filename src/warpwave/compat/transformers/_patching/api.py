@@ -50,7 +50,7 @@ def patch(
     mlp: bool = True,
     lora: bool = True,
     loss: bool = True,
-    mlp_tile: int | None = 4096,
+    mlp_tile: mlps.Tile = "auto",
     offload: bool = False,
     eval_logits: bool = True,
     backend: str | None = None,
@@ -60,9 +60,10 @@ def patch(
     Call it before DDP or FSDP. A module that computes something else is left as it is, and named in the result.
     Calling it again replaces the earlier choices, except that `attention=False` leaves the attention as it is.
 
-    `mlp_tile` is the most tokens that an MLP takes at once; None is all. `offload` keeps the checkpoints of gradient
-    checkpointing in host memory. Given labels, the model returns no logits while it trains, nor in `eval()` if
-    `eval_logits` is False. `backend` is that of the norm, rotary, MLP and loss: run there, or raise.
+    `mlp_tile` is the most tokens that an MLP takes at once: None is all, and "auto" as many as give 64 MiB inside it.
+    `offload` keeps the checkpoints of gradient checkpointing in host memory. Given labels, the model returns no logits
+    while it trains, nor in `eval()` if `eval_logits` is False. `backend` is that of the norm, rotary, MLP and loss: run
+    there, or raise.
     """
     _check(model, mlp_tile, backend)
     done, modules = Patched(), list(model.modules())
@@ -90,8 +91,8 @@ def patch(
 def _check(model: object, mlp_tile: object, backend: str | None) -> None:
     if not isinstance(model, nn.Module) or not any(isinstance(x, PreTrainedModel) for x in model.modules()):
         raise TypeError(f"patch takes a Transformers model or a PEFT model of one, not {type(model).__name__}")
-    if mlp_tile is not None and (type(mlp_tile) is not int or mlp_tile < 1):
-        raise ValueError(f"mlp_tile is {mlp_tile!r}; it must be a positive number of tokens, or None for no tiles")
+    if mlp_tile not in (None, "auto") and (type(mlp_tile) is not int or mlp_tile < 1):
+        raise ValueError(f"mlp_tile is {mlp_tile!r}; it must be a positive number of tokens, 'auto', or None")
     backends.check_name(backend)
     if any(type(x).__module__.startswith("torch.distributed.fsdp") for x in model.modules()):
         raise ValueError("the model is already sharded by FSDP; patch it first")

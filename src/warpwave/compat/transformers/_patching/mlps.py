@@ -3,13 +3,15 @@
 import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from warpwave.compat.transformers._patching import inspection, lora
 from warpwave.compat.transformers._patching.inspection import agree, attempt, is_hooked, noise
 from warpwave.compat.transformers._patching.swap import Stock, stock_class, twin
+from warpwave.layers.autocast import dtype_followed
+from warpwave.layers.pieces import rows_within
 from warpwave.layers.swiglu import reference
 from warpwave.layers.swiglu.ops import swiglu
 from warpwave.layers.tiled import Block, tiled
@@ -17,24 +19,34 @@ from warpwave.layers.tiled import Block, tiled
 _FORMS = (("gate_proj", "up_proj"), ("gate_up_proj",))
 _DOWN = "down_proj"
 
+Tile = int | Literal["auto"] | None
+TILE_BYTES = 2**26
+"""Of one activation. With twice this, Llama-3-8B at 8k tokens overflows 19 GiB; with half, an H100 waits."""
+
 
 @dataclass(frozen=True)
 class Mlp:
     first: tuple[str, ...]  # the projections before the activation
     gelu: bool
-    tile: int | None
+    tile: Tile
     backend: str | None
 
     def __call__(self, module: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not inspection.is_plain(args[0]) or any(map(is_hooked, module.children())):
             return stock(module, *args, **kwargs)
-        x, outputs = args[0], getattr(module.down_proj, "out_features", None)
-        short = self.tile is None or x.numel() <= self.tile * x.shape[-1]
-        if short or outputs is None or any(is_hooked(part) for part in module.modules() if part is not module):
+        x, down = args[0], module.down_proj
+        tile = self._tile(down, x)
+        if tile is None or any(is_hooked(part) for part in module.modules() if part is not module):
             return self._forward(module, x)
-        assert self.tile is not None
         forward, graph = partial(self._forward, module), partial(self._graph, module)
-        return tiled(Block(forward, graph, partial(inspection.trained, module), outputs), x, self.tile)
+        return tiled(Block(forward, graph, partial(inspection.trained, module), down.out_features), x, tile)
+
+    def _tile(self, down: Any, x: Tensor) -> int | None:
+        """None if x goes whole."""
+        if self.tile is None or not (hasattr(down, "in_features") and hasattr(down, "out_features")):
+            return None
+        tile = self.tile if isinstance(self.tile, int) else rows_within(TILE_BYTES, down.in_features, dtype_followed(x))
+        return tile if x.numel() > tile * x.shape[-1] else None
 
     def _forward(self, module: Any, x: Tensor) -> Tensor:
         return module.down_proj(self._activated(module, x))
@@ -55,7 +67,7 @@ def is_candidate(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("MLP", "Mlp", "Experts")) or _DOWN in module._modules
 
 
-def recognise(module: Any, tile: int | None, backend: str | None) -> Mlp | None:
+def recognise(module: Any, tile: Tile, backend: str | None) -> Mlp | None:
     first = next((form for form in _FORMS if {*form, _DOWN} <= module._modules.keys()), None)
     if first is None or not inspection.takes_one_tensor(module) or [*module.parameters(recurse=False)]:
         return None
