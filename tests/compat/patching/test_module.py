@@ -3,13 +3,16 @@
 import copy
 import inspect
 import pickle
+import types
 
 import pytest
 import torch
 import transformers as hf
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module, attach_execution_device_hook
 
 from tests.compat.patching.subjects import LAYERS, adapted, assert_same, batch, build, step
 from warpwave.compat.transformers import patch
+from warpwave.compat.transformers._patching import swap
 
 
 def looks(model):
@@ -98,14 +101,40 @@ def test_a_model_with_no_head_gets_the_rest(device):
 
 
 def test_a_model_dispatched_by_accelerate_runs_the_kernels(device, launched):
-    from accelerate.hooks import attach_execution_device_hook
-
     model, inputs = build("llama", device), batch(device)
     want = step(model, inputs)
     attach_execution_device_hook(model, device)
     patch(model, attention=False, backend="portable")
     assert_same(step(model, inputs), want)
     assert {"rms_norm_backward", "swiglu_backward", "rotary", "cross_entropy"} <= set(launched)
+
+
+def test_ours_take_the_place_of_kernels_from_the_hub_and_keep_it(device, monkeypatch):
+    """As `kernels` leaves a model on a GPU, with no Hub to fetch from."""
+    model, inputs = build("llama", device), batch(device)
+    want = step(model, inputs)
+    monkeypatch.setattr(type(model.model.norm), "kernel_layer_name", "RMSNorm", raising=False)
+    swap._subclass.cache_clear()
+    for module in (model.model.norm, model.model.layers[0].mlp.act_fn):
+        module.forward = types.MethodType(lambda self, x: pytest.fail("the Hub's kernel ran"), module)
+        module._kernel_repo = "a repository"
+    assert patch(model, attention=False, backend="portable").left.keys() == {"lora"}
+    assert_same(step(model, inputs), want)
+    assert not type(model.model.norm).kernel_condition(model.model.norm)
+    patch(model, attention=False, norm=False)
+    assert type(model.model.norm).kernel_condition(model.model.norm)
+
+
+@pytest.mark.parametrize(("name", "part"), [("model.norm", "norm"), ("model.layers.0.mlp.act_fn", "mlp")])
+@pytest.mark.parametrize("dispatched", [False, True])
+def test_a_forward_that_someone_replaced_is_kept(name, part, dispatched, device):
+    model, inputs = build("llama", device), batch(device)
+    model.get_submodule(name).forward = torch.tanh
+    if dispatched:
+        add_hook_to_module(model.get_submodule(name), AlignDevicesHook(device))
+    want = step(model, inputs)
+    assert part in patch(model, attention=False).left
+    assert_same(step(model, inputs), want)
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,9 @@ class Ring:
             for piece in pieces:
                 backend, inputs, indices = self._prepared(share, piece, kv, owner)
                 rows = piece.rows
-                results = (out[:, rows], lse[..., rows], dout[:, rows], None if dlse is None else dlse[..., rows])
-                own_dq, dk, dv, *others = backend.backward(*inputs, *results, indices, share.extras)
+                grads = dout[:, rows], None if dlse is None else dlse[..., rows]
+                given = (*inputs, out[:, rows], lse[..., rows], *grads)
+                own_dq, dk, dv, *others = backend.backward(*given, indices, share.extras)
                 for summed, part in zip((dq[:, rows], *dextras), (own_dq, *others), strict=True):
                     summed.add_(part)
                 found.append((piece.keys, dk, dv))

@@ -114,7 +114,7 @@ def _patch_part(part: str, candidates: list[nn.Module], recognise: Callable[[nn.
     others: Counter[str] = Counter()
     for module in candidates:
         own = recognise(module)
-        if own is None or ("forward" in vars(module) and "_hf_hook" not in vars(module) and part != "offload"):
+        if own is None or (swap.is_rewritten(module) and part != "offload"):
             others[type(module).__name__ + ("" if own is None else " with a replaced forward")] += 1
         else:
             swap.install(module, swap.CALL if part == "offload" else swap.FORWARD, own)

@@ -44,7 +44,7 @@ def adopt(child: nn.Module) -> None:
 
 def graph_of(module: nn.Module, x: Tensor) -> Tensor:
     """The module's result, with its values left out if that saves its product."""
-    parts = None
+    parts: tuple[Tensor | lora.Frozen, Tensor | None, lora.Adapter | None] | None = None
     if getattr(module, swap.FORWARD, None) == Fold():
         parts = _parts(module, x) if is_bare(module, swap.stock_class(module)) else None
     elif is_plain(x) and (base := _base(module, x)) is not None:

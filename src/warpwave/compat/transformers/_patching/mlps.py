@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from warpwave.compat.transformers._patching import inspection, lora
 from warpwave.compat.transformers._patching.inspection import agree, attempt, is_hooked, noise
-from warpwave.compat.transformers._patching.swap import Stock, stock_class, twin
+from warpwave.compat.transformers._patching.swap import Stock, is_rewritten, stock_class, twin
 from warpwave.layers.autocast import dtype_followed
 from warpwave.layers.pieces import rows_within
 from warpwave.layers.swiglu import reference
@@ -72,7 +72,7 @@ def recognise(module: Any, tile: Tile, backend: str | None) -> Mlp | None:
     if first is None or not inspection.takes_one_tensor(module) or [*module.parameters(recurse=False)]:
         return None
     others = {name: child for name, child in module.named_children() if name not in (*first, _DOWN)}
-    if any(True for child in others.values() for _ in child.parameters()):
+    if any(is_rewritten(child) or [*child.parameters()] for child in others.values()):
         return None
     # Gates from 0.01 to 1000 tell the activations apart, and meet any clamp.
     x = noise(0, 1, 6, 8) * noise(0, 1).new_tensor([0.01, 0.3, 1, 3, 30, 1000])[:, None]
@@ -80,7 +80,7 @@ def recognise(module: Any, tile: Tile, backend: str | None) -> Mlp | None:
     made[_DOWN] = _Mixer(0, 1)
 
     def stock() -> Any:
-        training = {name: copy.deepcopy(child).train() for name, child in others.items()}  # Dropout must show.
+        training = {name: copy.deepcopy(twin(x)).train() for name, x in others.items()}  # Dropout must show.
         return stock_class(module).forward(twin(module, _modules=made | training, training=True), x)
 
     got = attempt(stock)

@@ -62,7 +62,8 @@ def _rewired(forward: Any, backend: str | None) -> Stock | None:
 
 def _turns_halves(stock: Any) -> bool:
     """On whole heads; and on their first channels too, unless it refuses narrow tables."""
-    if attempt(lambda: [*inspect.signature(stock).parameters][:4]) != ["q", "k", "cos", "sin"]:
+    function = stock.forward if isinstance(stock, nn.Module) else stock  # It is one where `kernels` is installed.
+    if attempt(lambda: [*inspect.signature(function).parameters][:4]) != ["q", "k", "cos", "sin"]:
         return False
     q, k = noise(0, 2, 4, 3, 16), noise(1, 2, 2, 3, 16)
     for pairs in (8, 4):

@@ -16,6 +16,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 FORWARD, CALL, ADOPT = "_warpwave_forward", "_warpwave_call", "_warpwave_adopt"
 """The attributes. The first two are called as `own(module, stock, *args, **kwargs)`, the last with each new child."""
 
+_HOOK = "_hf_hook"  # Accelerate's, which takes the place of `forward` and calls `_old_forward`.
+_HUB_KERNEL = "_kernel_repo"  # Transformers puts these in as it loads a model, and again at `train()` and `eval()`.
+
 Stock = Callable[..., Any]
 
 
@@ -25,10 +28,20 @@ def install(module: nn.Module, role: str, own: Callable[..., Any] | None) -> Non
         vars(module).pop(role, None)
         return
     vars(module)[role] = own
-    if not hasattr(type(module), "_warpwave_stock"):
-        before, module.__class__ = type(module), _subclass(type(module))
-        if getattr(vars(module).get("_old_forward"), "__func__", None) is before.forward:  # Accelerate's hook calls it.
+    module.__class__ = _subclass(stock_class(module))
+    if role == FORWARD:
+        vars(module).pop(_HUB_KERNEL, None)
+        if _HOOK in vars(module):
             vars(module)["_old_forward"] = types.MethodType(type(module).forward, module)
+        else:
+            vars(module).pop("forward", None)
+
+
+def is_rewritten(module: nn.Module) -> bool:
+    """Whether it was given a forward that may compute something else. A kernel from the Hub computes the same."""
+    forward = vars(module).get("_old_forward" if _HOOK in vars(module) else "forward")
+    own = (type(module).forward, stock_class(module).forward)
+    return forward is not None and getattr(forward, "__func__", None) not in own and _HUB_KERNEL not in vars(module)
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -36,7 +49,7 @@ def stock_class(module: nn.Module) -> Any:
 
 
 def twin(module: nn.Module, **attributes: Any) -> Any:
-    """A module of the stock class that shares all its state but these attributes, and has no hook of Accelerate's."""
+    """A module of the stock class that shares all its state but these attributes, and runs that class's forward."""
     other = object.__new__(stock_class(module))
     vars(other).update({name: x for name, x in vars(module).items() if name != "forward"}, **attributes)
     return other
@@ -66,6 +79,9 @@ def _subclass(stock: Any) -> type[nn.Module]:
     members = {"forward": forward, "__setattr__": set_attribute, "__reduce_ex__": reduce, "_warpwave_stock": stock}
     members |= {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= dict.fromkeys((FORWARD, CALL, ADOPT))
+    if hasattr(stock, "kernel_layer_name"):
+        wanted = getattr(stock, "kernel_condition", lambda module: True)
+        members["kernel_condition"] = staticmethod(lambda module: getattr(module, FORWARD) is None and wanted(module))
     if issubclass(stock, GradientCheckpointingLayer):
         members["__call__"] = call
     return cast(type[nn.Module], type(stock)(stock.__name__, (stock,), members))
