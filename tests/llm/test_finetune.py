@@ -14,7 +14,6 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModelForCausalLM
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from tests.llm.tiny import save_model, sentences
 from tests.llm.training.runs import unplotted
@@ -172,13 +171,14 @@ def test_a_patched_run_says_so_and_never_holds_the_logits(train, patch, attentio
 
 @pytest.mark.parametrize("change", [{}, {"checkpointing": True}, {"offload": True}], ids=str)
 def test_checkpointing_and_offloading_run_each_layer_again_in_the_backward_pass(train, change):
-    training, forward = [], LlamaDecoderLayer.forward
+    training, attach = [], adapter.attach
 
-    def noting(layer, *args, **kwargs):
-        training.append(layer.training)
-        return forward(layer, *args, **kwargs)
+    def noting(network, rank):
+        for layer in network.model.layers:  # In newer Transformers, a layer's own hooks lie outside its checkpoint.
+            layer.self_attn.register_forward_pre_hook(lambda module, _: training.append(module.training))
+        return attach(network, rank)
 
-    with mock.patch.object(LlamaDecoderLayer, "forward", noting):
+    with mock.patch.object(adapter, "attach", noting):
         train(steps=1, **change)
     assert sum(training) == (4 if change else 2)
 
