@@ -31,6 +31,11 @@ class Box(NamedTuple):
     block: tuple[int, ...]
     layout: Any  # of a block in shared memory
 
+    def descriptor(self, buffer: Any) -> Any:
+        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+        return TensorDescriptor(buffer, [*self.shape], [*self.strides], [*self.block], self.layout)
+
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
@@ -69,12 +74,7 @@ class Launch:
     def _described(self, buffers: Sequence[Any]) -> Sequence[Any]:
         if not self.boxes:
             return buffers
-        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-        described = [
-            TensorDescriptor(buffer, [*box.shape], [*box.strides], [*box.block], box.layout)
-            for box, buffer in zip(self.boxes, buffers, strict=False)
-        ]
+        described = [box.descriptor(buffer) for box, buffer in zip(self.boxes, buffers, strict=False)]
         return (*described, *buffers[len(described) :])
 
 

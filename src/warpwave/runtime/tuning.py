@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from warpwave.runtime import queues
 from warpwave.runtime.files import write_atomically
 from warpwave.runtime.target import Target
 
@@ -138,6 +137,8 @@ def locked() -> Iterator[Path]:
 
 def forget() -> None:
     """Have the next call read the file again."""
+    from warpwave.runtime import queues  # This needs torch, which JAX's calls do without.
+
     _loaded.clear()
     _warned.clear()
     queues.forget()

@@ -1,0 +1,5 @@
+"""`jax.nn.dot_product_attention` on warpwave's kernels. On a GPU, nothing here imports torch."""
+
+from warpwave.compat.jax._api import dot_product_attention
+
+__all__ = ["dot_product_attention"]

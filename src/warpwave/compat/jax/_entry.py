@@ -1,0 +1,91 @@
+"""A kernel's entry point, which takes its buffers flat and in another order; and compiling that with no driver."""
+
+import dataclasses
+import functools
+import hashlib
+import linecache
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from warpwave.attn.tiles.variation import Extras
+from warpwave.runtime.target import Target
+
+
+def entry(kernel: Any, places: tuple[Any, ...], operands: int) -> Any:
+    """`places` has the shape of the kernel's buffers, with the position of each among the entry point's."""
+    buffers = [f"b{i}" for i in range(sum(x is not None for _, x in leaves(places)))]
+    rest = [f"o{i}" for i in range(operands)]
+    parameters, arguments = ", ".join([*buffers, *rest]), ", ".join([*map(_spelt, places), *rest])
+    return _jit(kernel, f"def {kernel.__name__}({parameters}, SPEC: tl.constexpr):\n    kernel({arguments}, SPEC)\n")
+
+
+def leaves(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(value, tuple):
+        for index, item in enumerate(value):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, value
+
+
+def _spelt(place: Any) -> str:
+    if not isinstance(place, tuple):
+        return "None" if place is None else f"b{place}"
+    return f"{'Extras' * isinstance(place, Extras)}({''.join(f'{_spelt(x)}, ' for x in place)})"
+
+
+def _is_gluon(kernel: Any) -> bool:
+    return getattr(kernel, "is_gluon", bool)()  # The interpreter's kernels have no such method.
+
+
+@functools.cache
+def _jit(kernel: Any, source: str) -> Any:
+    file = f"<warpwave entry {hashlib.sha256(source.encode()).hexdigest()[:24]}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # Triton reads source.
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "kernel": kernel, "Extras": Extras}
+    exec(compile(source, file, "exec"), scope)
+    if _is_gluon(kernel):
+        from triton.experimental import gluon
+
+        return gluon.jit(scope[kernel.__name__])
+    return triton.jit(scope[kernel.__name__])
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """Stands for a buffer as a kernel compiles. XLA aligns them all."""
+
+    dtype: str
+    size: int  # in bytes
+
+    def data_ptr(self) -> int:
+        return 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Driverless:
+    """A kernel as `Launch.compile` takes one. Triton's own would ask torch for the device."""
+
+    kernel: Any
+    target: Target
+
+    def warmup(self, *args: Any, grid: object, **options: int) -> Any:
+        *values, spec = args
+        amd, source = self.target.vendor == "amd", ASTSource
+        signature = dict(zip(self.kernel.arg_names, [*map(mangle_type, values), "constexpr"], strict=True))
+        constants = {path: None for path, x in leaves(tuple(values)) if x is None} | {(len(values),): spec}
+        hints = {
+            (index,): [["tt.divisibility", 16], *[["tt.pointer_range", 32]] * (amd and x.size < 2**31)]
+            for index, x in enumerate(values)
+            if isinstance(x, Pointer)
+        }
+        if _is_gluon(self.kernel):
+            from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
+        arch = self.target.arch
+        gpu = GPUTarget("hip", arch, self.target.wave_size) if amd else GPUTarget("cuda", int(arch[2:]), 32)
+        return triton.compile(source(self.kernel, signature, constants, hints), gpu, options)

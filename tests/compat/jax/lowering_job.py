@@ -1,0 +1,55 @@
+"""Lower a forward and backward for a GPU that is not there, with torch out of reach. Prints what would be launched."""
+
+import json
+import re
+import sys
+
+sys.modules["torch"] = None
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+
+from warpwave.compat.jax import _entry, _target, _xla, dot_product_attention  # noqa: E402
+from warpwave.runtime import versions  # noqa: E402
+from warpwave.runtime.target import Target  # noqa: E402
+
+arch, launches = sys.argv[1], []
+amd = arch.startswith("gfx")
+_target.current = lambda: Target("amd" if amd else "nvidia", arch, arch, 128, triton=versions.installed())
+_xla.check = lambda target: None
+kernel, describe = _xla._kernel, _xla._jaxlib.TritonKernelCall
+
+
+def recording_kernel(compiled, target):
+    kinds = [kind for _, kind in _entry.leaves(tuple(compiled.src.signature.values())) if kind != "constexpr"]
+    taken = (
+        len(kinds) + 2 if amd else len(re.findall(r"\.param ", compiled.asm["ptx"].split(".entry")[1].split(")")[0]))
+    )
+    spills = re.search(r"\.private_segment_fixed_size:\s*(\d+)", compiled.asm.get("amdgcn", ""))
+    launches.append({"name": compiled.name, "takes": taken, "spills": spills and int(spills[1])})
+    return kernel(compiled, target)
+
+
+def recording_call(*args):
+    launches[-1]["given"] = len(args[-1]) + 2  # jaxlib adds Triton's two scratch buffers.
+    return describe(*args)
+
+
+_xla._kernel, _xla._jaxlib.TritonKernelCall = recording_kernel, recording_call
+
+
+def step(dout, q, k, v, bias, mask, lengths):
+    def attend(q, k, v, bias):
+        return dot_product_attention(q, k, v, bias, mask, is_causal=True, query_seq_lengths=lengths)
+
+    return jax.vjp(attend, q, k, v, bias)[1](dout)
+
+
+texts = []
+for call in json.loads(sys.argv[2]):
+    x = jax.ShapeDtypeStruct((2, 300, 4, call["dim"]), jnp.bfloat16)
+    varied = [jax.ShapeDtypeStruct(*kind) for kind in (((300, 300), "float32"), ((300, 300), "bool"), ((2,), "int32"))]
+    traced = jax.jit(step).trace(x, x, x, x, *(varied if call.get("varied") else [None] * 3))
+    texts.append(traced.lower(lowering_platforms=("rocm" if amd else "cuda",)).as_text())
+operations = [sorted({*re.findall(r"stablehlo\.(?:custom_call )?(@?\w+)", text)}) for text in texts]
+print(json.dumps({"launches": launches, "operations": operations}))

@@ -1,0 +1,31 @@
+"""What JAX would launch on each GPU. The plugin for NVIDIA describes the AMD launches too."""
+
+from pathlib import Path
+
+import pytest
+from jaxlib import gpu_triton
+
+from tests.offline import run_job, run_python
+from warpwave.compat.jax import _target
+
+JOB = str(Path(__file__).with_name("lowering_job.py"))
+
+
+def test_importing_it_does_not_import_torch():
+    done = run_python("-c", "import sys, warpwave.compat.jax; print('torch' in sys.modules)")
+    assert done.stdout == "False\n", done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(gpu_triton, "TritonKernel"), reason="needs a GPU plugin of JAX's")
+@pytest.mark.parametrize("arch", ["sm90", "gfx1100", "gfx942"])
+def test_a_step_is_our_kernels_and_nothing_else(arch):
+    found = run_job(JOB, arch, [{"dim": 128}, {"dim": 64, "varied": True}])
+    names = {launch["name"] for launch in found["launches"]}
+    backend = "hopper" if arch == "sm90" and _target.launches_hopper() else "portable"
+    assert {f"{backend}_forward", "portable_dq", "list_tiles", "list_blocks"} <= names
+    assert all(launch["takes"] == launch["given"] for launch in found["launches"])
+    assert not found["launches"][0]["spills"]
+    plain, varied = ({name for name in each if name.startswith("@")} for each in found["operations"])
+    assert plain == varied <= {"@triton_kernel_call", "@triton_kernel_call_ffi"}
+    assert not {"transpose", "convert", "copy"} & {*found["operations"][0]}
