@@ -83,7 +83,7 @@ class Replay:
         if _identities(trained) != self._trained:
             raise RuntimeError(
                 "the trained parameters of a layer changed between its forward and its backward, which computes it "
-                "again; switch or freeze adapters after the backward"
+                "again; step the optimizer, and switch or freeze adapters, after the backward"
             )
         later, (enabled, dtype) = _states(self._device), self._autocast
         _restore(self._device, self._states)
@@ -96,8 +96,8 @@ class Replay:
 
 
 def _identities(trained: Sequence[Tensor]) -> list[object]:
-    """Sharding may give the backward new views of the same parameters."""
-    return [id(x) if x.is_leaf else x.shape for x in trained]
+    """A write in place makes a parameter another. Sharding may give the backward new views of the same ones."""
+    return [(id(x), x._version) if x.is_leaf else x.shape for x in trained]
 
 
 def _states(device: torch.device) -> list[Tensor]:

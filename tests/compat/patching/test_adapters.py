@@ -147,3 +147,37 @@ def test_tiles_repeat_their_dropout_in_the_backward(device):
             torch.manual_seed(1)
             losses.append(model(**inputs).loss)
     torch.testing.assert_close((losses[0] - losses[1]) / (2 * size), norm, rtol=0.01, atol=0)
+
+
+def _recomputing(part, device):
+    """A patched model whose backward computes this part again, and a function that gives its loss."""
+    target, dtype = {"mlp": ("down_proj", None), "loss": ("lm_head", torch.float16)}[part]
+    model, inputs = adapted(build("llama", device), target_modules=[target], lora_dropout=0.5), batch(device)
+    patch(model, attention=False, mlp_tile=4 if part == "mlp" else None)
+
+    def loss():
+        torch.manual_seed(0)
+        with torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None):
+            return model(**inputs, use_cache=False).loss
+
+    return model, loss
+
+
+@pytest.mark.parametrize("part", ["mlp", "loss"])
+def test_eval_between_the_passes_does_not_change_the_gradients(part, device):
+    model, loss = _recomputing(part, device)
+    trained = [x for x in model.parameters() if x.requires_grad]
+    want, pending = torch.autograd.grad(loss(), trained), loss()
+    model.eval()
+    torch.testing.assert_close(torch.autograd.grad(pending, trained), want)
+    assert not any(x.training for x in model.modules())
+
+
+@pytest.mark.parametrize("part", ["mlp", "loss"])
+def test_a_step_between_the_passes_is_refused_as_autograd_refuses_it(part, device):
+    model, loss = _recomputing(part, device)
+    pending = loss()
+    loss().backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    with pytest.raises(RuntimeError, match="changed between its forward and its backward"):
+        pending.backward()

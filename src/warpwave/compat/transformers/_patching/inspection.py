@@ -48,6 +48,23 @@ def trained(module: nn.Module) -> list[Tensor]:
     return list(found.values())
 
 
+def in_present_mode(module: nn.Module, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For a backward that calls it again: `train()` or `eval()` before then must not change its dropout."""
+    modes = [(part, part.training) for part in module.modules()]
+
+    def call(x: Tensor) -> Tensor:
+        switched = [(part, mode) for part, mode in modes if part.training != mode]
+        for part, mode in switched:
+            part.training = mode
+        try:
+            return function(x)
+        finally:
+            for part, mode in switched:
+                part.training = not mode
+
+    return call
+
+
 def takes_one_tensor(module: nn.Module) -> bool:
     return len(inspect.signature(stock_class(module).forward).parameters) == 2
 

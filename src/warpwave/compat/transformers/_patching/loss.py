@@ -108,7 +108,8 @@ def _loss(
         return ForCausalLMLoss(real, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    fused = Head(head.forward, partial(inspection.trained, head), vocab_size, logits.recipe.squash)
+    project = inspection.in_present_mode(head, head.forward)
+    fused = Head(project, partial(inspection.trained, head), vocab_size, logits.recipe.squash)
     score = partial(
         cross_entropy, head=fused, labels=shift_labels, count=num_items_in_batch, ignored=ignore_index, backend=backend
     )
