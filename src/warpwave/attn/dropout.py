@@ -10,26 +10,10 @@ eight binary digits of a uniform number, which is compared with the rate for all
 below those, which settle one comparison in 256, are shared by the word.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-ROUNDS = 7
-MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
-_WORD = 2**32 - 1
-
-
-class Rate(NamedTuple):
-    digits: tuple[int, ...]  # the first eight binary digits of the rate, last first, each filling a word
-    rest: int  # the next 24
-    rescale: float  # of the weights that stay
-
-    @classmethod
-    def of(cls, rate: float) -> "Rate":
-        first, rest = divmod(min(round(rate * 2**32), _WORD), 2**24)
-        return cls(tuple(-(first >> digit & 1) for digit in range(8)), rest, 1 / (1 - rate))
+from warpwave.attn.chance import KEY_STEPS, MULTIPLIERS, ROUNDS, WORD, Rate
 
 
 def new_seed(device: torch.device) -> Tensor:
@@ -42,7 +26,7 @@ def philox(c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor, rounds: int = ROUNDS)
     for step in range(rounds):
         first, second = c0 * MULTIPLIERS[0], c2 * MULTIPLIERS[1]
         c0, c2 = (second >> 32) ^ c1 ^ (step * KEY_STEPS[0]), (first >> 32) ^ c3 ^ (step * KEY_STEPS[1])
-        c0, c1, c2, c3 = c0 & _WORD, second & _WORD, c2 & _WORD, first & _WORD
+        c0, c1, c2, c3 = c0 & WORD, second & WORD, c2 & WORD, first & WORD
     return c0, c1, c2, c3
 
 
@@ -50,9 +34,9 @@ def kept(seed: Tensor, rate: Rate, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: 
     """The indices have the same number of axes. Only `kv_idx` varies along the last, and is under `kv_len`."""
     columns = torch.arange(2 * -(-kv_len // 16), device=seed.device)
     rows = (q_idx >> 4 << 2) | (q_idx >> 1 & 3)
-    streams = ((seed[:1] + h) & _WORD, (seed[1:] + b) & _WORD)
+    streams = ((seed[:1] + h) & WORD, (seed[1:] + b) & WORD)
     words = [word for call in range(2) for word in philox(columns, 2 * rows + call, *streams)]
-    dropped = -(((words[0] * KEY_STEPS[0] & _WORD) >> 8) < rate.rest).long()
+    dropped = -(((words[0] * KEY_STEPS[0] & WORD) >> 8) < rate.rest).long()
     for digit, word in zip(rate.digits, words, strict=True):
         dropped = dropped | word if digit else dropped & word
     column = (kv_idx >> 4 << 1) | (kv_idx >> 2 & 1)

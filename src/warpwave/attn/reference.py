@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from warpwave.attn import dropout
+from warpwave.attn.chance import Rate
 from warpwave.attn.mods.evaluate import Evaluation
 from warpwave.attn.problem import Indices, Problem
 from warpwave.attn.variant import PLAIN
@@ -151,7 +152,7 @@ class Reference:
             if program.score is not None:
                 s = mods[program.score].expand(s.shape).clone(memory_format=torch.contiguous_format)
             if (slot := problem.variant.slot("seed")) is not None:
-                rate, longest = dropout.Rate.of(problem.variant.dropout), int(kv_idx.max()) + 1 if q.is_cpu else kv_rows
+                rate, longest = Rate.of(problem.variant.dropout), int(kv_idx.max()) + 1 if q.is_cpu else kv_rows
                 kept = dropout.kept(extras[slot], rate, b, h, q_idx, kv_idx, longest).float() * rate.rescale
             yield _Block(rows, keys, s.masked_fill_(~visible, -math.inf), kept, mods)
 

@@ -33,7 +33,7 @@ def record(benchmark: str, command: str, sections: Mapping[str, Section], device
         save()  # A kernel that hangs or kills the process then loses only its own row.
     save()
     print(table.summary(report), f"\nWrote {json} and {markdown}", sep="\n", flush=True)
-    if benchmark != "decode" and any(row.unit == "TFLOP/s" for row in report.rows):
+    if benchmark not in ("decode", "dropins") and any(row.unit == "TFLOP/s" for row in report.rows):
         _save_chart(report, picture)
     faults = report.faults()
     for fault in faults:

@@ -5,6 +5,7 @@ import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ MATMUL = {"only": ("copy", "speed", "memory"), "models": ("8b", "70b"), "peers":
 QUICK_MATMUL = {"only": ("copy", "speed"), "models": ("8b",), "peers": ("int4pack", "bf16")}
 GENERATE = {"only": ("memory", "decode", "prompt", "first-token"), "peers": ("int4pack", "transformers")}
 FINETUNE_SECTIONS = ("peers", "capped")
+DROPINS_SECTIONS = ("host", "jax")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -87,6 +89,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--lengths", (16384, 65536), "tokens of the whole sequence", type=_at_least(64), metavar="N")
     option("--ranks", (2, 4, 8), "the sizes of the ring", type=_at_least(2), metavar="N")
 
+    option = benchmark("dropins", "the host time that each drop-in adds, and attention in JAX beside cuDNN")
+    about = (
+        f"the sections to run ({_words(DROPINS_SECTIONS)}; the last only where JAX is installed, unless it is named)"
+    )
+    option("--only", None, about, nargs="+", choices=DROPINS_SECTIONS, metavar="SECTION")
+    option("--lengths", (1024, 4096, 16384), "the lengths in JAX", type=_at_least(64), metavar="N")
+    option("--backends", ("hopper", "portable"), "our backends to measure in JAX", metavar="NAME")
+
 
 def run(args: argparse.Namespace) -> int:
     benchmarks = {
@@ -98,6 +108,7 @@ def run(args: argparse.Namespace) -> int:
         "step": _step,
         "finetune": _finetune,
         "ring": _ring,
+        "dropins": _dropins,
     }
     return benchmarks[args.benchmark](args)
 
@@ -226,6 +237,18 @@ def _ring(args: argparse.Namespace) -> int:
     bench = RingBench(meter, sorted(set(args.lengths)), sorted(set(args.ranks)))
     sections = {"measured": bench.measured, "model": bench.model}
     return record("ring", _command(args, "lengths", "ranks"), sections, meter.device, args.output)
+
+
+def _dropins(args: argparse.Namespace) -> int:
+    from warpwave.bench.dropins import in_jax
+    from warpwave.bench.meter import Meter
+    from warpwave.bench.record import record
+
+    backends, meter = _backends(args), Meter()
+    args.only = args.only or [name for name in DROPINS_SECTIONS if name != "jax" or find_spec("jax")]
+    known = {"jax": partial(in_jax.rows, meter.device, sorted(set(args.lengths)), backends)}
+    sections = {name: known[name] for name in args.only}
+    return record("dropins", _command(args, "only", "lengths", "backends"), sections, meter.device, args.output)
 
 
 def _backends(args: argparse.Namespace) -> list[str]:

@@ -25,8 +25,7 @@ def recording_kernel(compiled, target):
     taken = (
         len(kinds) + 2 if amd else len(re.findall(r"\.param ", compiled.asm["ptx"].split(".entry")[1].split(")")[0]))
     )
-    spills = re.search(r"\.private_segment_fixed_size:\s*(\d+)", compiled.asm.get("amdgcn", ""))
-    launches.append({"name": compiled.name, "takes": taken, "spills": spills and int(spills[1])})
+    launches.append({"name": compiled.name, "takes": taken})
     return kernel(compiled, target)
 
 

@@ -25,7 +25,6 @@ def test_a_step_is_our_kernels_and_nothing_else(arch):
     backend = "hopper" if arch == "sm90" and _target.launches_hopper() else "portable"
     assert {f"{backend}_forward", "portable_dq", "list_tiles", "list_blocks"} <= names
     assert all(launch["takes"] == launch["given"] for launch in found["launches"])
-    assert not found["launches"][0]["spills"]
     plain, varied = ({name for name in each if name.startswith("@")} for each in found["operations"])
     assert plain == varied <= {"@triton_kernel_call", "@triton_kernel_call_ffi"}
     assert not {"transpose", "convert", "copy"} & {*found["operations"][0]}

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 
-from warpwave.attn.dropout import Rate
+from warpwave.attn.chance import Rate
 from warpwave.attn.tiles import dropout
 from warpwave.runtime.pipeline import GROUP_ROWS, accumulator
 

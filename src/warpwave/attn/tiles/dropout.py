@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from warpwave.attn import dropout
-from warpwave.attn.dropout import Rate
+from warpwave.attn import chance
+from warpwave.attn.chance import Rate
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Variation
 
-_ROUNDS = tl.constexpr(dropout.ROUNDS)
-_M0, _M1 = map(tl.constexpr, dropout.MULTIPLIERS)
-_K0, _K1 = map(tl.constexpr, dropout.KEY_STEPS)
+_ROUNDS = tl.constexpr(chance.ROUNDS)
+_M0, _M1 = map(tl.constexpr, chance.MULTIPLIERS)
+_K0, _K1 = map(tl.constexpr, chance.KEY_STEPS)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from warpwave.attn import operands
-from warpwave.attn.dropout import Rate
+from warpwave.attn.chance import Rate
 from warpwave.attn.mods import emit
 from warpwave.attn.operands import Sizes, Spec
 from warpwave.attn.problem import Problem

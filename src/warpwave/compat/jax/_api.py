@@ -37,7 +37,7 @@ def dot_product_attention(
     query_offsets: ArrayLike | None = None,
     key_value_offsets: ArrayLike | None = None,
 ) -> Any:
-    """As `jax.nn.dot_product_attention`, on (batch, length, heads, dim) or (length, heads, dim). A row with no key is 0.
+    """As `jax.nn.dot_product_attention`, on (batch, length, heads, dim) or (length, heads, dim).
 
     Args:
         query_offsets, key_value_offsets: (batch, segments), for packed sequences. Each is the row at which a segment

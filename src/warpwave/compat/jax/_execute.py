@@ -47,8 +47,8 @@ def _run(setting: Setting, posed: Posed, run: Callable[[Any, Plan], Any]) -> Any
     if setting.implementation is not None or setting.target.interpreted:
         return run(_passes, plan)
     # Beside a GPU, JAX may still place a computation on the CPU. Only the branch that is needed gets lowered.
-    on_gpu = {"cuda" if setting.target.vendor == "nvidia" else "rocm": lambda: run(_passes, plan)}
-    return jax.lax.platform_dependent(**on_gpu, default=lambda: run(_host, plan))
+    on_gpu = {"cuda" if setting.target.vendor == "nvidia" else "rocm": lambda: tuple(run(_passes, plan))}
+    return jax.lax.platform_dependent(**on_gpu, default=lambda: tuple(run(_host, plan)))
 
 
 def _plan(setting: Setting, problem: Problem) -> Plan:

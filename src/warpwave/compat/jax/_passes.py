@@ -58,7 +58,8 @@ def backward(posed: Posed, plan: Plan, out: Array, lse: Array, dout: Array) -> S
         )
         run(launches.finish_backward(problem, plan), target, dq_sum.value, dq)
 
-    joined = (x.value.reshape(*x.shape[:-2], -1, splits, x.shape[-1]).sum(-2) for x in (dk, dv))
+    apart = (x.value.reshape(*x.shape[:-2], -1, splits, x.shape[-1]) for x in (dk, dv))
+    joined = (x.sum(-2) if splits > 1 else x.squeeze(-2) for x in apart)
     return dq.value, *joined, *(x.value.astype(own.dtype) for x, own in zip(sums, posed.extras, strict=True) if x)
 
 

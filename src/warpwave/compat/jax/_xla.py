@@ -31,7 +31,7 @@ def call(
     shapes: Sequence[ShapeDtypeStruct],
     updated: Sequence[int],
 ) -> Sequence[Array]:
-    """The kernel's buffers are `arrays`, and then the first results. The last results are `arrays[updated]`, in place."""
+    """The kernel's buffers are `arrays` and then the first results. The last are `arrays[updated]`, in place."""
     if not hasattr(_jaxlib, "TritonKernel"):
         raise NotImplementedError(f"this build of JAX {jax.__version__} cannot launch Triton kernels")
     if launch.grid > (most := target.most_programs(launch.options.get("num_warps", 4))):

@@ -1,0 +1,1 @@
+"""`warpwave bench dropins`: what the drop-ins add to a call, and the speed of attention in JAX."""
