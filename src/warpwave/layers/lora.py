@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.layers.autocast import followed, without_autocast
 from warpwave.layers.blas import summing_in_float32
+from warpwave.layers.first_order import first_order
 from warpwave.layers.operands import check_floats, described
 
 
@@ -102,7 +102,7 @@ class _Linear(torch.autograd.Function):
         return x.new_empty(*x.shape[:-1], weight.outputs if ctx.frozen else len(weight))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, read, weight, a, b, low = ctx.saved_tensors
         wants_x, _, wants_weight, wants_bias, wants_a, wants_b, *_ = ctx.needs_input_grad

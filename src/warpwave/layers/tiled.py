@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.layers.autocast import dtype_followed
+from warpwave.layers.first_order import first_order
 from warpwave.layers.pieces import Gradients, Replay, pieces
 
 
@@ -46,7 +46,7 @@ class _Tiled(torch.autograd.Function):
         return x.new_empty(shape, dtype=dtype_followed(x))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), trained = ctx.saved_tensors, ctx.block.trained()
         gradients, given = Gradients(x, ctx.needs_input_grad[3], trained), grad.reshape(len(x), ctx.block.outputs)

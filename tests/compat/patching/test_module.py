@@ -152,3 +152,19 @@ def test_a_bad_option_is_refused_before_anything_changes(options, words):
 def test_what_is_no_transformers_model_is_refused(model):
     with pytest.raises(TypeError, match=f"not {type(model).__name__}"):
         patch(model)
+
+
+@pytest.mark.parametrize("part", ["norm", "mlp", "tiles", "lora", "loss", "loss in float16"])
+def test_a_second_derivative_is_refused_and_not_dropped(part, device):
+    """Asked for certain gradients, as in meta-learning, autograd passes by the error of `once_differentiable`."""
+    pytest.importorskip("triton")  # Without its kernel the activation has a second derivative.
+    model, half = adapted(build("llama", device)), part == "loss in float16"
+    parts = {name: part.startswith(name) for name in ("attention", "norm", "rotary", "lora", "loss")}
+    tile = 4 if part == "tiles" else None
+    patch(model, **parts, mlp=part in ("mlp", "tiles"), mlp_tile=tile, backend="portable")
+    trained = [x for x in model.parameters() if x.requires_grad]
+    with torch.autocast(torch.device(device).type, torch.float16, enabled=half):
+        loss = model(**batch(device), use_cache=False).loss
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        first = torch.autograd.grad(loss, trained, create_graph=True)
+        torch.autograd.grad(loss + sum(x.square().sum() for x in first), trained)

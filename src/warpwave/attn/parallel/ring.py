@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.attn import execute, ops
 from warpwave.attn.parallel.link import Neighbours, Parcel
@@ -16,6 +15,7 @@ from warpwave.attn.parallel.total import Total
 from warpwave.attn.parallel.zigzag import Piece, Zigzag
 from warpwave.attn.problem import NO_INDICES, Indices, Options
 from warpwave.attn.reference import sink_gradient
+from warpwave.layers.first_order import first_order
 
 
 class Share(NamedTuple):
@@ -131,7 +131,7 @@ class AroundTheRing(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         out, lse, *tensors = ctx.saved_tensors
         share, ring = _share(tensors), dataclasses.replace(ctx.ring, options=ops.for_backward(ctx.ring.options))

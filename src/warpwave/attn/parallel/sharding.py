@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.attn.inputs import require_tensor
 from warpwave.attn.parallel.agreement import agreeing
 from warpwave.attn.parallel.link import Link, place_in
 from warpwave.attn.parallel.zigzag import Zigzag
+from warpwave.layers.first_order import first_order
 
 
 def shard(x: Tensor, dim: int, *, group: Any = None) -> Tensor:
@@ -70,6 +70,6 @@ class _Gather(torch.autograd.Function):
         return joined(link.from_all(x), dim).to(x.device)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return shard_of(ctx.link.summed(grad), ctx.dim, ctx.link.rank, ctx.link.ranks), None, None

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.layers import operands
 from warpwave.layers.autocast import dtype_followed
 from warpwave.layers.cross_entropy import execute
 from warpwave.layers.cross_entropy.problem import Squash
+from warpwave.layers.first_order import first_order
 from warpwave.layers.pieces import Gradients, Replay, pieces, rows_within
 from warpwave.layers.rows import may_read_values
 
@@ -112,7 +112,7 @@ class _AtOnce(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *(x if x is None else _scaled(x, grad) for x in ctx.saved_tensors)
 
@@ -132,7 +132,7 @@ class _Later(torch.autograd.Function):
         return job.loss(x)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         with ctx.replay(ctx.job.head.trained()):
             _, gradients = ctx.job.gradients(*ctx.saved_tensors, ctx.needs_input_grad[1], grad)

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.layers import launching
+from warpwave.layers.first_order import first_order
 from warpwave.layers.operands import tidied
 from warpwave.layers.rms_norm import execute, reference
 from warpwave.runtime import queues
@@ -43,7 +43,7 @@ class _Norm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (eps, offset, fused) = ctx.saved_tensors, ctx.constants
         if not fused:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from warpwave.layers import launching, operands
+from warpwave.layers.first_order import first_order
 from warpwave.layers.operands import tidied
 from warpwave.layers.swiglu import execute, reference
 
@@ -37,7 +37,7 @@ class _Gated(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         from warpwave.layers.swiglu import portable
 
