@@ -1,5 +1,7 @@
 """Under JAX's transformations, each beside the same transformation of JAX's own attention."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,8 +99,10 @@ def test_a_compiled_step_has_no_callback_and_no_copy(implementation):
     ours = pair(implementation, is_causal=True)[0]
     inputs = operands(jnp.bfloat16, 2, queries=256, keys=256, kv_heads=4)
     step = jax.jit(lambda dout, *x: jax.vjp(ours, *x)[1](dout)).lower(inputs[0], *inputs).compile().as_text()
-    assert step.count('custom_call_target="triton_kernel_call') >= 3
-    assert not any(word in step for word in ("callback", " copy(", " fusion(", " transpose("))
+    targets = re.findall(r'custom_call_target="(.*?)"', step)
+    assert len(targets) >= 3
+    assert all(target.startswith("triton_kernel_call") for target in targets)
+    assert not [line[:200] for line in step.splitlines() if re.search(r" (copy|fusion|transpose|conditional)\(", line)]
 
 
 @pytest.mark.gpu

@@ -38,11 +38,9 @@ class Mlp:
         tile = self._tile(down, x)
         if tile is None or any(is_hooked(part) for part in module.modules() if part is not module):
             return self._forward(module, x)
-        forward, graph = (
-            partial(self._forward, module),
-            inspection.in_present_mode(module, partial(self._graph, module)),
-        )
-        return tiled(Block(forward, graph, partial(inspection.trained, module), down.out_features), x, tile)
+        graph = inspection.in_present_mode(module, partial(self._graph, module))
+        block = Block(partial(self._forward, module), graph, partial(inspection.trained, module), down.out_features)
+        return tiled(block, x, tile)
 
     def _tile(self, down: Any, x: Tensor) -> int | None:
         """None if x goes whole."""
