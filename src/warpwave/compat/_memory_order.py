@@ -6,7 +6,7 @@ from torch import Tensor
 def in_memory_order(q: Tensor, k: Tensor, v: Tensor) -> tuple[str, Tensor, Tensor, Tensor]:
     """The layout that q has in memory, and views of all three in it."""
     batch, head, row, _ = q.stride()
-    if row <= head or q.is_contiguous():
+    if row <= head or q.shape[2] == 1 or q.is_contiguous():
         return "bhsd", q, k, v
     if row <= batch:
         return "bshd", q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)

@@ -28,8 +28,8 @@ def create_block_mask(
 ) -> BlockMask:
     """PyTorch's `BlockMask`, with the lists that PyTorch would give it.
 
-    If the block sizes are multiples of 64, a fused kernel finds them and no (Q_LEN, KV_LEN) tensor is held. That is what
-    `_compile` asks for.
+    If the block sizes are multiples of 64, a fused kernel finds them and no (Q_LEN, KV_LEN) tensor is held,
+    which is what `_compile` asks for.
     """
     if compute_dq_write_order or dq_kv_order is not True:
         raise NotImplementedError(

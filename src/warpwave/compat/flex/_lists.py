@@ -1,6 +1,6 @@
 """Between FlexAttention's lists of blocks and maps of them.
 
-A map is (batch, heads, rows, columns) bytes: `SEEN` for a full block, `HIDDEN` for an absent one, both for a partial one.
+A map is (batch, heads, rows, columns) bytes: `SEEN` for a full block, `HIDDEN` for an absent one, or both flags.
 """
 
 import torch

@@ -5,7 +5,6 @@ in between. So a call with dropout is left to it: its mask would not be ours.
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +20,14 @@ from warpwave.layers.autocast import without_autocast
 
 def register(key: str = "CUDA") -> Overrides:
     """Take over both ops for a dispatch key."""
-    overrides = Overrides()
-    for name, ours, dropout in (("_flash_attention_forward", forward, 7), ("_flash_attention_backward", backward, 10)):
-        if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):  # A build for the CPU has none.
-            theirs = torch.library.get_kernel(f"aten::{name}", key)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                overrides.library.impl(name, functools.partial(_choose, ours, theirs, dropout), key, with_keyset=True)
+    overrides, aten = Overrides(), torch.ops.aten
+    for op, ours, dropout in (
+        (aten._flash_attention_forward.default, forward, 7),
+        (aten._flash_attention_backward.default, backward, 10),
+    ):
+        if op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, key)):  # A build for the CPU has none.
+            kernel = functools.partial(_choose, ours, torch.library.get_kernel(op, key), dropout)
+            overrides.add(op, kernel, key, with_keyset=True)
     return overrides
 
 

@@ -11,6 +11,7 @@ from warpwave.attn.problem import MAX_DIM
 from warpwave.compat.sdpa._dense import scaled_dot_product_attention
 from warpwave.compat.sdpa._overrides import Overrides, warn_of_pytorch
 
+_OP = torch.ops.aten.scaled_dot_product_attention.default
 # Inference mode skips autograd's keys. Under `torch.func` an autograd.Function has to start above the transforms.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA", "FuncTorchDynamicLayerFrontMode")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -20,7 +21,7 @@ _KNOWN = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
 def register() -> Overrides:
     overrides = Overrides()
     for key in _KEYS:
-        overrides.library.impl("scaled_dot_product_attention", _kernel, key)
+        overrides.add(_OP, _kernel, key)
     return overrides
 
 
@@ -29,7 +30,7 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: An
         return scaled_dot_product_attention(query, key, value, *rest, **options)
     warn_of_pytorch(obstacle)
     # PyTorch's own kernel is registered as the op's decomposition, which is still in place.
-    return torch.ops.aten.scaled_dot_product_attention.default.decompose(query, key, value, *rest, **options)
+    return _OP.decompose(query, key, value, *rest, **options)
 
 
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:

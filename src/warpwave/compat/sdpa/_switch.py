@@ -1,4 +1,4 @@
-"""The switch. It belongs to the process, not to a thread, since autograd recomputes checkpoints in threads of its own."""
+"""The switch. It belongs to the whole process, since autograd recomputes checkpoints in threads of its own."""
 
 import contextlib
 import threading
