@@ -121,12 +121,14 @@ def test_other_leading_axes_are_not_copied(make, reached):
     assert shares_memory(*reached, tensors)
 
 
-def test_it_compiles_whole():
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_compiles_whole(dynamic):
     def attend(q, k, mask, corner):
         folded = sdpa(q[None], k[0, :1], k[0], mask)
         return sdpa(q, k, k, is_causal=True) + sdpa(q, k, k, corner) + folded[0]
 
-    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     given = torch.randn(2, 5, 3, 8).transpose(1, 2), torch.randn(2, 3, 7, 8), torch.randn(5, 7)
     torch.testing.assert_close(compiled(*given, causal_lower_right(5, 7)), attend(*given, causal_lower_right(5, 7)))
 

@@ -95,7 +95,7 @@ def test_pytorchs_modules_match_even_where_they_have_a_fast_path(kind, mode, dev
 
 
 def test_a_diffusers_unet_matches(device, reached):
-    unet = pytest.importorskip("diffusers").UNet2DConditionModel(
+    unet = pytest.importorskip("diffusers.models").UNet2DConditionModel(
         block_out_channels=(64, 64),
         layers_per_block=1,
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),

@@ -132,6 +132,25 @@ def test_the_hook_is_causal_from_the_bottom_right_and_keeps_the_fake_kernels_pro
         assert (real.shape, real.stride(), real.dtype) == (fake.shape, fake.stride(), fake.dtype)
 
 
+def test_the_hooks_backward_takes_pytorchs_lse_of_plus_infinity_for_a_row_with_no_key(backend, device):
+    q, k, v, dout = (randn(device, 2, length, 2, 64) for length in (37, 20, 20, 37))
+    sizes = (None, None, 37, 20, 0.0, True)
+    out, lse, *unused = _flash.forward(q, k, v, *sizes, False)
+    assert lse.isneginf().any()
+    ours, theirs = (
+        _flash.backward(dout, q, k, v, out, x, *sizes, *unused[:2]) for x in (lse, lse.nan_to_num(neginf=torch.inf))
+    )
+    torch.testing.assert_close(theirs, ours)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older releases group heads unasked")
+def test_grouped_heads_have_to_be_asked_for():
+    q, k = torch.ones(4, 2, 8), torch.ones(4, 1, 8)
+    for library in (varlen, sdpa):
+        with pytest.raises(ValueError, match="enable_gqa"):
+            library.varlen_attn(q, k, k, **described([4], [4]))
+
+
 def test_the_hook_leaves_dropout_to_pytorch_and_refuses_a_debug_mask(hooked_on_the_cpu):
     q = torch.ones(1, 4, 2, 8)
     backends.warn_once.cache_clear()

@@ -34,7 +34,7 @@ def register(key: str = "CUDA") -> Overrides:
 def _choose(ours: Callable[..., Any], theirs: Any, dropout: int, keys: Any, *args: Any, **options: Any) -> Any:
     """`dropout` is the place of the rate among the arguments."""
     if args[dropout] == 0:
-        with without_autocast(args[0].device):
+        with torch.no_grad(), without_autocast(args[0].device):
             return ours(*args, **options)
     warn_of_pytorch("a direct call of its flash kernel with dropout")
     return theirs.call_boxed(keys, *args, **options)
