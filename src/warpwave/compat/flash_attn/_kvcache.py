@@ -65,6 +65,8 @@ def flash_attn_with_kvcache(
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise ValueError("rotary_cos and rotary_sin go together, and need new tokens in k and v")
+        if rotary_cos.shape[0] < capacity:
+            raise ValueError(f"rotary_cos has {len(rotary_cos)} positions, but the cache holds {capacity} a request")
         advancing = queries == 1 or bounds(keywords, capacity) != (None, None)
         if advancing and queries == added and cache_leftpad is None:  # Only then are the positions those of `Rotary`.
             rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved)

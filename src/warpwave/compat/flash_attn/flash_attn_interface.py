@@ -119,9 +119,7 @@ def flash_attn_varlen_func(
 
     With `block_table`, (sequences, pages), k and v are (pages, page size, kv heads, dim).
     """
-    seqs = sequences(cu_seqlens_q, max_seqlen_q)
-    same = cu_seqlens_k is cu_seqlens_q and type(max_seqlen_q) is type(max_seqlen_k) is int
-    kv_seqs = seqs if same and max_seqlen_q == max_seqlen_k else sequences(cu_seqlens_k, max_seqlen_k)
+    seqs, kv_seqs = sequences(cu_seqlens_q, max_seqlen_q), sequences(cu_seqlens_k, max_seqlen_k)
     keywords = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     keywords.update(
         layout="thd", seqs=seqs, kv_seqs=kv_seqs, dropout=dropout_p, deterministic=deterministic, sinks=learnable_sink

@@ -1,0 +1,29 @@
+import sys
+
+import pytest
+from transformers import modeling_flash_attention_utils
+from transformers.utils import import_utils
+
+from warpwave.runtime import queues
+
+
+@pytest.fixture
+def on_reference(monkeypatch):
+    """For tests of the translation alone, whose many variants would each compile a kernel."""
+    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    queues.forget()
+    yield
+    queues.forget()
+
+
+@pytest.fixture
+def restored(monkeypatch):
+    """Undoes `install()`, and what Transformers has learnt from it."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(modeling_flash_attention_utils, "_loaded_implementation", None)
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
+        del sys.modules[name]
+    import_utils.PACKAGE_DISTRIBUTION_MAPPING.pop("flash_attn", None)
+    import_utils.is_flash_attn_2_available.cache_clear()
+    import_utils.is_flash_attn_greater_or_equal.cache_clear()
