@@ -13,6 +13,7 @@ from torch import Tensor
 
 from warpwave.attn import ops
 from warpwave.attn.api import attention, indices_of, normalise
+from warpwave.attn.problem import NO_INDICES
 from warpwave.compat.sdpa._overrides import Overrides, warn_of_pytorch
 from warpwave.compat.sdpa._varlen import AuxRequest, sequences_of, varlen_attn, window_of
 from warpwave.layers.autocast import without_autocast
@@ -107,14 +108,13 @@ def backward(
     window_size_right: int | None = None,
 ) -> tuple[Tensor, ...]:
     assert dropout_p == 0
-    layout, seqs = "bshd", None
+    layout, indices = "bshd", NO_INDICES
     if cum_seq_q is not None:
-        layout, seqs = "thd", sequences_of(cum_seq_q, cum_seq_k, max_q, max_k, None)
+        layout, indices = "thd", indices_of(*sequences_of(cum_seq_q, cum_seq_k, max_q, max_k, None), None)
     window = window_of(window_size_left, window_size_right)
     q, k, v, options = normalise(query, key, value, layout, is_causal, "bottom_right", window, scale, False, None)
-    settings = ops.pack(indices_of(*(seqs or (None, None)), None), (), options)
-    dq, dk, dv = ops.backward(q, k, v, out, logsumexp, grad_out, None, *settings)
-    if scale is not None and scale != options.scale:  # A scale that is not positive went into q.
+    dq, dk, dv = ops.backward(q, k, v, out, logsumexp, grad_out, None, *ops.pack(indices, (), options))
+    if scale is not None and options.scale and scale != options.scale:  # A scale that is not positive went into q.
         dq = dq * (scale / options.scale)
     return _laid_out_like(query, dq), _laid_out_like(key, dk), _laid_out_like(value, dv)
 
