@@ -7,10 +7,13 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import pytest
+
+pytest.importorskip("paddle", reason="needs Paddle: make test-frameworks")
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-import pytest
 import torch
 from paddle.base import core, framework
 from paddle.distributed.fleet.utils import recompute
@@ -62,6 +65,13 @@ def test_only_what_does_not_stop_gradients_gets_one(learning):
     assert_same([inputs[learning].grad], wanted)
 
 
+def test_expanded_inputs_and_a_negative_scale_have_their_gradients():
+    x, row = randn(2, 4, 9, 16), randn(9)
+    q, bias = x.transpose([0, 2, 1, 3]), row.expand([2, 1, 9, 9])
+    outs = [f(q, q, x.reshape(q.shape), bias, scale=-0.3) for f in (sdpa, F.scaled_dot_product_attention)]
+    assert_same(*([out, *paddle.grad(out.square().sum(), [x, row], retain_graph=True)] for out in outs))
+
+
 def test_one_tensor_may_be_query_key_and_value():
     x = randn(2, 9, 4, 16)
     assert_same(*(results(f(x, x, x), [x]) for f in (sdpa, F.scaled_dot_product_attention)))
@@ -88,10 +98,10 @@ def test_a_second_derivative_is_refused():
         paddle.grad(sdpa(*inputs).sum(), inputs, create_graph=True)
 
 
-@pytest.mark.parametrize("changed", [1, 3])
+@pytest.mark.parametrize("changed", [0, 1, 3])
 def test_a_change_in_place_before_the_backward_is_refused(changed):
     tensors = [x * 1 for x in qkv()]
-    tensors.append(sdpa(*tensors))
+    tensors.append(sdpa(tensors[0][:, 2:5], *tensors[1:]))
     tensors[changed].scale_(2.0)
     with pytest.raises((RuntimeError, OSError), match="changed in place"):
         tensors[3].sum().backward()
@@ -112,7 +122,7 @@ def test_memory_goes_with_the_output_without_the_collector(backward, calls):
 
 
 def test_a_backward_frees_what_was_saved_though_the_loss_lives_on(calls):
-    loss = sdpa(*qkv()).square().sum()
+    loss = sdpa(*[randn(2, 9, 4, 16)[:, 2:]] * 3).square().sum()
     loss.backward()
     assert all(x.expired() for x in calls[0].memory)
 
@@ -196,6 +206,17 @@ def test_amp_casts_the_operands_and_gradients_return_in_their_dtype(dtype):
     assert_same(results(out, inputs), results(sdpa(*(x.astype(dtype) for x in inputs)), inputs))
     with auto_cast(dtype, custom_black_list={"flash_attn"}):
         assert sdpa(*inputs).dtype == paddle.float32
+
+
+@pytest.mark.parametrize("attend", [lambda x: sdpa(*x.unbind(2)), lambda x: flash_attn_qkvpacked(x, causal=True)[0]])
+def test_to_static_runs_attention_between_its_graphs(attend):
+    def block(x):
+        return attend(x * 2) * 3
+
+    converted = paddle.jit.to_static(block, backend=None)
+    for _ in range(2):
+        x = randn(2, 9, 3, 4, 16)
+        assert_same(results(converted(x), [x]), results(block(x), [x]))
 
 
 def test_a_static_graph_is_refused():

@@ -6,9 +6,12 @@ import random
 import re
 from pathlib import Path
 
+import pytest
+
+pytest.importorskip("paddle", reason="needs Paddle: make test-frameworks")
+
 import paddle
 import paddle.nn.functional as F
-import pytest
 from paddle.nn.functional import flash_attention as flash
 
 from tests.compat.paddle.cases import assert_same, qkv, randn, results

@@ -12,7 +12,7 @@ from warpwave.compat.transformer_engine import DotProductAttention
 PADDING_TYPES = ["padding", "padding_causal", "padding_causal_bottom_right"]
 MASK_TYPES = ["no_mask", "arbitrary", "causal", "causal_bottom_right", *PADDING_TYPES]
 BIAS_TYPES = ["no_bias", "pre_scale_bias", "post_scale_bias", "alibi"]
-SLOPES = {4: [2**-2, 2**-4, 2**-6, 2**-8], 6: [2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3]}
+SLOPES = {2: [2**-4, 2**-8], 4: [2**-2, 2**-4, 2**-6, 2**-8], 6: [2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3]}
 
 
 @dataclasses.dataclass

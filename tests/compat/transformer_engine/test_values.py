@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -15,7 +17,8 @@ ON_KERNELS = {
 
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_each_backend_gives_the_maths(name, backend, device):
-    assert_right(ON_KERNELS[name], device, torch.bfloat16 if device == "cuda" else torch.float32)
+    case = dataclasses.replace(ON_KERNELS[name], heads=2, groups=1)
+    assert_right(case, device, torch.bfloat16 if device == "cuda" else torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(150))

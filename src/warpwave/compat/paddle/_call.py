@@ -1,18 +1,28 @@
 """Calling a torch function on Paddle's tensors, under Paddle's settings."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import paddle
 import torch
 from paddle.base import core, framework
+from paddle.jit.marker import force_dynamic
+from paddle.jit.sot.utils import no_eval_frame
 
 from warpwave.compat.paddle._dropout import draw_seed, seeded
 from warpwave.compat.paddle._gradients import needs_gradient, recorded
 from warpwave.compat.paddle._sharing import on_paddles_stream, require_shareable, to_paddle, to_torch
 
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 _CAST = (paddle.float32, paddle.float16, paddle.bfloat16)
 _DETERMINISTIC = "FLAGS_cudnn_deterministic"  # Only GPU builds have it.
+
+
+def untraced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """`to_static` breaks its graph at the function, and keeps its tracer out of everything below."""
+    return force_dynamic(functools.wraps(function)(no_eval_frame(function)))
 
 
 def call(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warpwave.attn.api import attention
 from warpwave.attn.inputs import Sequences
-from warpwave.compat.paddle._call import call
+from warpwave.compat.paddle._call import call, untraced
 
 Result = tuple[paddle.Tensor, None]
 
@@ -20,6 +20,7 @@ Result = tuple[paddle.Tensor, None]
 _attention = functools.partial(attention, align="top_left")
 
 
+@untraced
 def flash_attention(
     query: paddle.Tensor,
     key: paddle.Tensor,
@@ -44,6 +45,7 @@ def flash_attention(
     return call(attend, operands, {}, dropout if training else 0.0, fixed_seed_offset, rng_name), None
 
 
+@untraced
 def flash_attn_qkvpacked(
     qkv: paddle.Tensor,
     dropout: float = 0.0,
@@ -64,6 +66,7 @@ def flash_attn_qkvpacked(
     return call(attend, {"qkv": qkv}, {}, dropout if training else 0.0, fixed_seed_offset, rng_name), None
 
 
+@untraced
 def flash_attn_unpadded(
     query: paddle.Tensor,
     key: paddle.Tensor,
@@ -93,6 +96,7 @@ def flash_attn_unpadded(
     return call(attend, operands, totals, dropout if training else 0.0, fixed_seed_offset, rng_name), None
 
 
+@untraced
 def flash_attn_varlen_qkvpacked(
     qkv: paddle.Tensor,
     cu_seqlens_q: paddle.Tensor,

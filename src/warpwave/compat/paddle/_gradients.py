@@ -26,18 +26,22 @@ class _Shared(torch.autograd.Function):
 
 
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+_FLOATS = frozenset((paddle.float32, paddle.bfloat16, paddle.float16, paddle.float64))
 
 
 def _learns(x: Any) -> bool:
-    return not x.stop_gradient and x.is_floating_point()
+    return not x.stop_gradient and x.dtype in _FLOATS
 
 
-def _span(x: torch.Tensor) -> torch.Tensor:
-    """The memory from first element to last. Paddle's non-reentrant recomputation forgets the strides of a view."""
-    if x.is_contiguous():
+def _flat(x: Any, shared: torch.Tensor) -> Any:
+    """Memory from first element to last. Paddle's non-reentrant recomputation would forget the strides of a view."""
+    if shared.is_contiguous():
         return x
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.detach().as_strided((last + 1,), (1,))
+    return x.detach().as_strided([shared.untyped_storage().nbytes() // shared.itemsize], [1], x._offset())
+
+
+def _memory(x: torch.Tensor) -> int:
+    return x.untyped_storage()._cdata
 
 
 class _Recorded(paddle.autograd.PyLayer):
@@ -56,15 +60,17 @@ class _Recorded(paddle.autograd.PyLayer):
             ctx.edges = [get_gradient_edge(x) if x.requires_grad else None for x in shared]
             ctx.result = get_gradient_edge(out)
         result = to_paddle(out)
-        # The result itself would make a cycle with its node.
-        kept = [*inputs, result.detach()]
+        kept = [*map(_flat, inputs, shared), result.detach()]  # The result itself would make a cycle with its node.
         ctx.versions = [x.inplace_version for x in kept]
-        slots = {id(x): slot for slot, x in enumerate((*shared, out)) if x.is_contiguous()}
+        # A saved tensor is noted as a view of what is kept: Paddle leaks an address that it is handed twice.
+        homes = {_memory(x): (slot, x.storage_offset()) for slot, x in enumerate((*shared, out))}
+        ctx.views, ctx.saved = [], saved
         for x in saved:
-            if id(x) not in slots:
-                slots[id(x)] = len(kept)
-                kept.append(to_paddle(_span(x)))
-        ctx.places, ctx.saved = [(slots[id(x)], x.shape, x.stride()) for x in saved], saved
+            if (memory := _memory(x)) not in homes:
+                homes[memory] = len(kept), 0
+                kept.append(to_paddle(x.new_empty(0).set_(x.untyped_storage())))
+            slot, start = homes[memory]
+            ctx.views.append((slot, (x.shape, x.stride(), x.storage_offset() - start)))
         ctx.save_for_backward(*kept)
         saved.clear()
         return result
@@ -76,7 +82,7 @@ class _Recorded(paddle.autograd.PyLayer):
         kept = ctx.saved_tensor()
         if any(x.inplace_version > version for x, version in zip(kept, ctx.versions, strict=False)):
             raise RuntimeError("an input or the output of attention was changed in place before its backward")
-        ctx.saved[:] = [to_torch(kept[slot]).as_strided(shape, strides) for slot, shape, strides in ctx.places]
+        ctx.saved[:] = [to_torch(kept[slot]).as_strided(*view) for slot, view in ctx.views]
         try:
             with on_paddles_stream(dout.place):
                 wanted = [edge for edge in ctx.edges if edge is not None]

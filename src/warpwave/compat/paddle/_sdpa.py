@@ -6,9 +6,10 @@ import paddle
 import torch
 
 from warpwave.attn.api import attention
-from warpwave.compat.paddle._call import call
+from warpwave.compat.paddle._call import call, untraced
 
 
+@untraced
 def scaled_dot_product_attention(
     query: paddle.Tensor,
     key: paddle.Tensor,

@@ -50,7 +50,7 @@ def window_of(window_size: Any) -> tuple[int | None, int | None] | None:
 
 def sequences(side: str, layout: str, x: Tensor, cu_seqlens: Any, offsets: Any, longest: Any) -> Sequences | None:
     """`side` is "q" or "kv", and `x` its tensor."""
-    if longest is not None and isinstance(longest, Tensor):  # The bound is never needed, so it is not worth a wait.
+    if type(longest) is Tensor:  # The bound is never needed, so it is not worth a wait for the device.
         longest = None
     if layout == "thd":
         if cu_seqlens is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from warpwave.attn.api import attention
+from warpwave.attn.inputs import Sequences
 from warpwave.compat.transformer_engine._masks import mask_type, masking, sequences, window_of
 from warpwave.compat.transformer_engine._packed import unpack
 from warpwave.compat.transformer_engine._scores import SOFTMAX_TYPES, for_each_head, scoring
@@ -173,38 +174,45 @@ class DotProductAttention(torch.nn.Module):
         corner = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
         align = kind.align or ("bottom_right" if corner is None or corner else "top_left")
         seqs = sequences("q", layout, q, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-        kv_seqs = sequences("kv", layout, k, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
+        alike = cu_seqlens_kv is cu_seqlens_q and cu_seqlens_kv_padded is cu_seqlens_q_padded
+        if alike and seqs is not None and max_seqlen_kv is max_seqlen_q:
+            kv_seqs: Sequences | None = seqs
+        else:
+            kv_seqs = sequences("kv", layout, k, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
         if (seqs is None) != (kv_seqs is None):
             raise ValueError("cu_seqlens_q and cu_seqlens_kv go together; give both or neither")
         seqs, kv_seqs, mask = masking(kind, layout, attention_mask, seqs, kv_seqs, q, k)
-        cap = self.softcap if softcap is None else softcap
-        options = scoring(core_attention_bias_type, core_attention_bias, alibi_slopes, self.softmax_scale, cap, q)
+        softcap = self.softcap if softcap is None else softcap
+        scale, cap, slopes, finish = scoring(
+            core_attention_bias_type, core_attention_bias, alibi_slopes, self.softmax_scale, softcap, q
+        )
+        sinks = None
         if self.softmax_type != "vanilla":
-            options["sinks"] = self.softmax_offset if self.softmax_type == "learnable" else for_each_head("zeros", q)
+            sinks = self.softmax_offset if self.softmax_type == "learnable" else for_each_head("zeros", q)
         dropout = self.attention_dropout if self.training else 0.0
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return attention(
-                q,
-                k,
-                v,
-                layout=layout,
-                causal=kind.causal,
-                align=align,
-                window=window,
-                seqs=seqs,
-                kv_seqs=kv_seqs,
-                mask=mask,
-                dropout=dropout,
-                deterministic=self.deterministic,
-                **options,
-            ).flatten(-2)
-
-        run = _checkpointed(attend) if checkpoint_core_attention else attend
+        run: Callable[..., Tensor] = _checkpointed if checkpoint_core_attention else attention
         if dropout and self.rng_states_tracker is not None:
-            with self.rng_states_tracker.fork():  # Outermost, so that a checkpoint keeps the tracker's state.
-                return run(q, k, v)
-        return run(q, k, v)
+            run = _forked(run, self.rng_states_tracker)  # Outermost, so that a checkpoint keeps the tracker's state.
+        return run(
+            q,
+            k,
+            v,
+            layout=layout,
+            causal=kind.causal,
+            align=align,
+            window=window,
+            scale=scale,
+            seqs=seqs,
+            kv_seqs=kv_seqs,
+            dropout=dropout,
+            alibi=slopes,
+            softcap=cap,
+            sinks=sinks,
+            bias=core_attention_bias,
+            mask=mask,
+            score_mod=finish,
+            deterministic=self.deterministic,
+        ).flatten(-2)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Each rank attends with its own heads, so nothing is sent over the group."""
@@ -239,8 +247,16 @@ class DotProductAttention(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
 
-def _checkpointed(attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda q, k, v: checkpoint(attend, q, k, v, use_reentrant=False)
+def _checkpointed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return checkpoint(lambda *qkv: attention(*qkv, **options), q, k, v, use_reentrant=False)
+
+
+def _forked(attend: Callable[..., Tensor], tracker: Any) -> Callable[..., Tensor]:
+    def run(*qkv: Tensor, **options: Any) -> Tensor:
+        with tracker.fork():
+            return attend(*qkv, **options)
+
+    return run
 
 
 def _require_one_of(name: str, value: Any, allowed: tuple[str, ...]) -> None:

@@ -1,6 +1,8 @@
 """From bias and softmax types to what `attention` takes."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +14,8 @@ SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
 
 def scoring(
     bias_type: str, bias: Tensor | None, slopes: Tensor | None, scale: float, softcap: float, q: Tensor
-) -> dict[str, Any]:
-    """The options that make a score. A `softcap` of 0 is none."""
+) -> tuple[float, float | None, Tensor | None, Callable[..., Any] | None]:
+    """The scale, cap, slopes and score function that go with the bias. A `softcap` of 0 is none."""
     if bias_type not in BIAS_TYPES:
         raise ValueError(f"core_attention_bias_type is {bias_type!r}; it must be one of {', '.join(BIAS_TYPES)}")
     if (bias is not None) != bias_type.endswith("scale_bias"):
@@ -21,18 +23,20 @@ def scoring(
         raise ValueError(f"core_attention_bias must be {wanted} for core_attention_bias_type {bias_type!r}")
     if slopes is not None and bias_type != "alibi":
         raise ValueError(f"alibi_slopes needs core_attention_bias_type 'alibi', not {bias_type!r}")
-    if not 0 <= softcap < float("inf"):
+    if not 0 <= softcap < math.inf:
         raise ValueError(f"softcap is {softcap}; it must be finite and positive, or 0 for none")
     if bias_type == "alibi" and slopes is None:
         slopes = for_each_head("slopes", q)
-    if bias_type != "pre_scale_bias":
-        return {"scale": scale, "softcap": softcap or None, "bias": bias, "alibi": slopes}
+    if bias_type == "pre_scale_bias":  # It goes inside the scale and the cap. Applying those last saves a copy of it.
+        return 1.0, None, None, _scaled_and_capped(scale, softcap)
+    return scale, softcap or None, slopes, None
 
-    # This bias goes inside the scale and the cap. Applying those last saves a scaled copy of it.
+
+def _scaled_and_capped(scale: float, softcap: float) -> Callable[..., Any]:
     def finish(score: Any, b: Any, h: Any, q_idx: Any, kv_idx: Any) -> Any:
         return softcap * torch.tanh(score * (scale / softcap)) if softcap else score * scale
 
-    return {"scale": 1.0, "bias": bias, "score_mod": finish}
+    return finish
 
 
 def for_each_head(what: str, q: Tensor) -> Tensor:
