@@ -78,6 +78,7 @@ class Tracker:
     """A second stream of random numbers, as tensor-parallel training keeps."""
 
     def __init__(self, device):
+        torch.empty(1, device=device)  # CUDA has no generators until it has started.
         self.generator = torch.default_generator if device == "cpu" else torch.cuda.default_generators[0]
         self.state = torch.Generator(device).manual_seed(5).get_state()
 

@@ -16,9 +16,10 @@ ON_KERNELS = {
 
 
 @pytest.mark.parametrize("name", ON_KERNELS)
-def test_each_backend_gives_the_maths(name, backend, device):
+def test_each_backend_gives_the_maths(name, backend, device, launched):
     case = dataclasses.replace(ON_KERNELS[name], heads=2, groups=1)
     assert_right(case, device, torch.bfloat16 if device == "cuda" else torch.float32)
+    assert bool(launched) == (backend != "reference")
 
 
 @pytest.mark.parametrize("seed", range(150))
