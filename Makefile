@@ -9,7 +9,7 @@ ON_AMD := tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/quant/test_
 ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
 ON_NEWEST += tests/quant/test_exact.py tests/emulator/test_quantised.py
 
-.PHONY: demo test test-slow test-amd test-newest-triton lint
+.PHONY: demo test test-slow test-amd test-newest-triton test-frameworks lint
 
 demo: $(VENV)/ready-models
 	$(RUN) warpwave finetune $(ARGS)
@@ -28,6 +28,13 @@ test-amd: $(VENV)/ready-dev
 test-newest-triton: $(VENV)/ready-dev
 	$(RUN) pip install --quiet --upgrade --no-deps --target $(VENV)/newest-triton triton
 	PYTHONPATH=$(VENV)/newest-triton $(PYTEST) -m '' $(ON_NEWEST) $(ARGS)
+
+# JAX and Paddle go beside the environment too. JAX's plugin for NVIDIA lets the tests lower for a GPU that is not there.
+test-frameworks: $(VENV)/ready-dev
+	$(RUN) pip install --quiet --upgrade --target $(VENV)/jax 'jax>=0.10.2' jax-cuda13-plugin
+	PYTHONPATH=$(VENV)/jax $(PYTEST) -m '' tests/compat/jax $(ARGS)
+	$(RUN) pip install --quiet --upgrade --target $(VENV)/paddle paddlepaddle==3.3.1
+	PYTHONPATH=$(VENV)/paddle $(PYTEST) -m '' tests/compat/paddle $(ARGS)
 
 lint: $(VENV)/ready-dev
 	$(RUN) ruff check .

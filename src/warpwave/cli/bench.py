@@ -240,13 +240,16 @@ def _ring(args: argparse.Namespace) -> int:
 
 
 def _dropins(args: argparse.Namespace) -> int:
-    from warpwave.bench.dropins import in_jax
+    from warpwave.bench.dropins import host, in_jax
     from warpwave.bench.meter import Meter
     from warpwave.bench.record import record
 
     backends, meter = _backends(args), Meter()
     args.only = args.only or [name for name in DROPINS_SECTIONS if name != "jax" or find_spec("jax")]
-    known = {"jax": partial(in_jax.rows, meter.device, sorted(set(args.lengths)), backends)}
+    known = {
+        "host": partial(host.rows, meter),
+        "jax": partial(in_jax.rows, meter.device, sorted(set(args.lengths)), backends),
+    }
     sections = {name: known[name] for name in args.only}
     return record("dropins", _command(args, "only", "lengths", "backends"), sections, meter.device, args.output)
 
