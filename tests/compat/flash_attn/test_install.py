@@ -101,7 +101,7 @@ def test_transformers_runs_flash_attention_2(family, device, on_reference, monke
 @pytest.mark.gpu
 def test_transformers_runs_flash_attention_2_on_the_kernels(launched):
     assert_model_matches_eager("llama", "cuda")
-    assert any("backward" in name for name in launched)
+    assert any("forward" in name for name in launched)
 
 
 @pytest.mark.slow

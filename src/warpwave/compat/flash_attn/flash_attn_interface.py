@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from warpwave.attn.api import attention
 from warpwave.compat.flash_attn import _paged
@@ -119,7 +120,9 @@ def flash_attn_varlen_func(
 
     With `block_table`, (sequences, pages), k and v are (pages, page size, kv heads, dim).
     """
-    seqs, kv_seqs = sequences(cu_seqlens_q, max_seqlen_q), sequences(cu_seqlens_k, max_seqlen_k)
+    seqs = kv_seqs = sequences(cu_seqlens_q, max_seqlen_q)
+    if is_compiling() or cu_seqlens_k is not cu_seqlens_q or max_seqlen_k is not max_seqlen_q:
+        kv_seqs = sequences(cu_seqlens_k, max_seqlen_k)
     keywords = scoring(softmax_scale, causal, window_size, softcap, alibi_slopes)
     keywords.update(
         layout="thd", seqs=seqs, kv_seqs=kv_seqs, dropout=dropout_p, deterministic=deterministic, sinks=learnable_sink
