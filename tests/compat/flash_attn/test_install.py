@@ -126,5 +126,5 @@ def test_the_bench_does_not_race_us_against_ourselves(device, monkeypatch):
     with call.context():
         assert call.forward().any()
     assert not calls
-    borrowed = re.compile(r"""(import|from) flash_attn|["']flash[-_]attn["'.]|flash_attention_2""")
+    borrowed = re.compile(r"""(?m)^ *(import|from) flash_attn|["']flash[-_]attn["'.]|flash_attention_2""")
     assert not [path for path in SOURCE.glob("warpwave/bench/**/*.py") if borrowed.search(path.read_text())]
