@@ -31,7 +31,8 @@ test-newest-triton: $(VENV)/ready-dev
 
 # JAX and Paddle go beside the environment too. JAX's plugin for NVIDIA lets the tests lower for a GPU that is not there.
 test-frameworks: $(VENV)/ready-dev
-	$(RUN) pip install --quiet --upgrade --target $(VENV)/jax 'jax>=0.10.2' jax-cuda13-plugin
+	$(RUN) pip install --quiet --upgrade --target $(VENV)/jax jax
+	$(RUN) pip install --quiet --upgrade --no-deps --target $(VENV)/jax 'jax-cuda13-plugin; sys_platform == "linux"'
 	PYTHONPATH=$(VENV)/jax $(PYTEST) -m '' tests/compat/jax $(ARGS)
 	$(RUN) pip install --quiet --upgrade --target $(VENV)/paddle paddlepaddle==3.3.1
 	PYTHONPATH=$(VENV)/paddle $(PYTEST) -m '' tests/compat/paddle $(ARGS)

@@ -74,8 +74,10 @@ def pairs(device: torch.device) -> Iterator[Pair]:
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16).requires_grad_()
 
-    bshd = [noise(BATCH, LENGTH, HEADS, DIM) for _ in range(3)]
-    thd = [noise(BATCH * LENGTH, HEADS, DIM) for _ in range(3)]
+    def three(*shape: int) -> tuple[Tensor, Tensor, Tensor]:
+        return noise(*shape), noise(*shape), noise(*shape)
+
+    bshd, thd = three(BATCH, LENGTH, HEADS, DIM), three(BATCH * LENGTH, HEADS, DIM)
     offsets = torch.tensor([0, LENGTH - 9, BATCH * LENGTH], dtype=torch.int32, device=device)
     longest, causal = LENGTH + 9, partial(ww.attention, causal=True)
     dense = partial(causal, *bshd)
@@ -92,7 +94,7 @@ def pairs(device: torch.device) -> Iterator[Pair]:
         partial(flash_attn.flash_attn_qkvpacked_func, qkv, causal=True),
         lambda: causal(*qkv.unbind(2)),
     )
-    cached = (noise(BATCH, 1, HEADS, DIM).detach(), *(x.detach() for x in bshd[1:]))
+    cached = (noise(BATCH, 1, HEADS, DIM).detach(), bshd[1].detach(), bshd[2].detach())
     lengths = torch.full((BATCH,), LENGTH - 9, dtype=torch.int32, device=device)
     yield Pair(
         "flash_attn_with_kvcache",
@@ -107,11 +109,8 @@ def pairs(device: torch.device) -> Iterator[Pair]:
 
     theirs = flex.create_block_mask(mask_mod, None, None, LENGTH, LENGTH, device)
     ours = ww.block_mask(mask_mod, None, None, LENGTH, LENGTH, device=device)
-    forms = {
-        "": [noise(BATCH, HEADS, LENGTH, DIM) for _ in range(3)],
-        ", transposed": [x.transpose(1, 2) for x in bshd],
-    }
-    for words, bhsd in forms.items():
+    transposed = bshd[0].transpose(1, 2), bshd[1].transpose(1, 2), bshd[2].transpose(1, 2)
+    for words, bhsd in (("", three(BATCH, HEADS, LENGTH, DIM)), (", transposed", transposed)):
         direct = partial(causal, *bhsd, layout="bhsd")
         yield Pair(f"sdpa{words}", partial(sdpa.scaled_dot_product_attention, *bhsd, is_causal=True), direct)
         routed = partial(torch.nn.functional.scaled_dot_product_attention, *bhsd, is_causal=True)

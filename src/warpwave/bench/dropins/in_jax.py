@@ -28,7 +28,7 @@ def rows(device: torch.device, lengths: Sequence[int], backends: Sequence[str]) 
     if (jax.default_backend() == "gpu") != (device.type == "cuda"):
         raise RuntimeError(f"JAX {jax.__version__} does not see the GPU; install its build for this card")
     runners = {name: partial(dot_product_attention, implementation=name) for name in backends}
-    runners["cudnn"] = partial(jax.nn.dot_product_attention, implementation="cudnn")  # type: ignore[assignment]
+    runners["cudnn"] = partial(jax.nn.dot_product_attention, implementation="cudnn")
     for length, causal in product(lengths, (False, True)):
         case = Case((length,) * max(TOKENS // length, 1), HEADS, DIM, causal, torch.bfloat16)
         inputs = case.inputs(device)
