@@ -6,7 +6,6 @@ import inspect
 import math
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +13,8 @@ from peft import LoraConfig, get_peft_model
 
 import warpwave as ww
 from tests.llm.generation import checkpoints
+from tests.manual import ROOT, run_examples, section_of
 
-ROOT = Path(__file__).parents[1]
 VARIANTS = (ROOT / "docs/variants.md").read_text()
 GENERATING = (ROOT / "docs/generating.md").read_text()
 
@@ -60,6 +59,11 @@ def test_the_example_of_patching_runs(tmp_path, capsys):
     assert all(f"`{name}`" in page for name in list(inspect.signature(names["patch"]).parameters)[1:])
 
 
+@pytest.mark.parametrize("library", ["flash-attention", "PyTorch's SDPA", "FlexAttention", "Transformer Engine"])
+def test_the_examples_of_drop_ins_run(library):
+    assert run_examples(section_of("coming-from", library))["out"].any()
+
+
 def test_the_page_on_generating_has_every_keyword_and_only_real_flags():
     assert all(f"`{name}`" in GENERATING for name in list(inspect.signature(ww.load).parameters)[1:])
     lines = re.findall(r"^warpwave (generate|chat|perplexity) ([^<\n]*)", GENERATING, re.MULTILINE)
@@ -73,14 +77,6 @@ def test_the_page_on_generating_has_every_keyword_and_only_real_flags():
 @pytest.mark.slow
 def test_the_variants_run_on_the_default_backend_of_a_gpu():
     assert_examples_run(VARIANTS)
-
-
-def run_examples(text):
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
-        assert "out" not in names or names["out"].isfinite().all()
-    return names
 
 
 def assert_examples_run(text):

@@ -11,8 +11,9 @@ from warpwave.compat.jax import _target
 JOB = str(Path(__file__).with_name("lowering_job.py"))
 
 
-def test_importing_it_does_not_import_torch():
-    done = run_python("-c", "import sys, warpwave.compat.jax; print('torch' in sys.modules)")
+def test_importing_and_calling_it_does_not_import_torch():
+    call = "import jax, sys, warpwave.compat.jax as w; w.dot_product_attention(*[jax.numpy.ones((4, 2, 8))] * 3)"
+    done = run_python("-c", call + "; print('torch' in sys.modules)")
     assert done.stdout == "False\n", done.stderr
 
 
@@ -27,4 +28,4 @@ def test_a_step_is_our_kernels_and_nothing_else(arch):
     assert all(launch["takes"] == launch["given"] for launch in found["launches"])
     plain, varied = ({name for name in each if name.startswith("@")} for each in found["operations"])
     assert plain == varied <= {"@triton_kernel_call", "@triton_kernel_call_ffi"}
-    assert not {"transpose", "convert", "copy"} & {*found["operations"][0]}
+    assert not {"transpose", "dot_general", "while"} & {*found["operations"][0]}

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from tests.compat.jax.cases import assert_matches, dtype_for, noise, operands, pair
+from tests.manual import run_examples, section_of
 from warpwave.compat.jax import _target, _xla, dot_product_attention
 
 SMALL = {"queries": 12, "keys": 20}
@@ -119,3 +120,37 @@ def test_a_launcher_that_loses_arguments_is_caught(monkeypatch):
     monkeypatch.setattr(_xla, "_numbers", lambda operands: numbers((0, 0.0)))
     with pytest.raises(RuntimeError, match="trial kernel"):
         _xla.check.__wrapped__(_target.current())
+
+
+def test_the_manuals_example_runs():
+    names = run_examples(section_of("coming-from", "JAX"))
+    assert names["dq"].any()
+    assert names["packed"].any((2, 3)).sum(1).tolist() == [120, 64]
+
+
+@pytest.mark.parametrize("split", [P("x"), P(None, None, "x"), P(None, "x")], ids=["batch", "heads", "rows"])
+def test_explicitly_sharded_arrays_stay_on_their_devices(split, backend):
+    devices, dtype = jax.devices()[:2], dtype_for(backend)
+    mesh, seen = Mesh(devices, "x", axis_types=(jax.sharding.AxisType.Explicit,)), []
+    ours, theirs = pair(backend, key_value_seq_lengths=np.int32([20, 7]))
+
+    def sharded(*inputs):
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            out = ours(*jax.reshard(inputs[:3], split), inputs[3])
+            seen.append(jax.typeof(out).sharding.spec)
+            return jax.reshard(out, P())
+
+    def placed(*inputs):
+        return sharded(*jax.device_put(inputs, jax.NamedSharding(mesh, P())))
+
+    assert_matches(placed, theirs, *operands(dtype, 2, **SMALL), noise(4, 4, 12, 20, dtype=dtype))
+    assert any(seen[0]) == (split != P(None, "x")) or len(devices) == 1
+
+
+def test_automatically_sharded_arrays_are_gathered():
+    (ours, theirs), mesh = pair(None), Mesh(jax.devices()[:2], "x")
+
+    def sharded(*inputs):
+        return ours(*jax.lax.with_sharding_constraint(inputs, jax.NamedSharding(mesh, P("x"))))
+
+    assert_matches(sharded, theirs, *operands(jnp.bfloat16, 2))

@@ -10,7 +10,7 @@ import pytest
 
 from tests.compat.jax.cases import assert_matches, dtype_for, noise, operands, pair, with_gradients
 from warpwave.attn import tuning
-from warpwave.compat.jax import _execute, dot_product_attention
+from warpwave.compat.jax import _execute, _reference, dot_product_attention
 
 LENGTHS = {"query_seq_lengths": np.int32([40, 13]), "key_value_seq_lengths": np.int32([55, 70])}
 OPTIONS = {
@@ -74,6 +74,13 @@ def test_random_calls(seed):
         np.float32, batch, queries=queries, keys=keys, kv_heads=draw.choice([1, 2, 4]), dim=draw.randint(1, 9)
     )
     assert_matches(*pair("reference", **options), *inputs)
+
+
+def test_the_reference_takes_rows_in_blocks_that_need_not_divide_them(monkeypatch):
+    monkeypatch.setattr(_reference, "SCORES_AT_ONCE", 7 * 2 * 4 * 70)
+    ours, theirs = pair("reference", scale=0.117, **OPTIONS["mask"])
+    assert_matches(ours, theirs, *operands(np.float32, 2), noise(4, 40, 70))
+    assert "f32[2,4,7,70]" in str(jax.make_jaxpr(ours)(*operands(np.float32, 2)))
 
 
 def test_a_traced_scale_gets_its_gradient():

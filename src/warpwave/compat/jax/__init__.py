@@ -1,4 +1,4 @@
-"""`jax.nn.dot_product_attention` on warpwave's kernels. On a GPU, nothing here imports torch."""
+"""`jax.nn.dot_product_attention` on warpwave's kernels. Only Triton's interpreter brings in torch."""
 
 from warpwave.compat.jax._api import dot_product_attention
 

@@ -5,15 +5,13 @@ that order, and inlines the kernel.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array, ShapeDtypeStruct
+from jax import ShapeDtypeStruct
 
-from warpwave.compat.jax import _entry, _host, _xla
-from warpwave.compat.jax._manual import varying_alike
-from warpwave.runtime.interpreter import Interpreter
+from warpwave.compat.jax import _entry, _xla
+from warpwave.compat.jax._sharding import varying_alike
 from warpwave.runtime.launch import Launch
 from warpwave.runtime.target import Target
 
@@ -41,24 +39,11 @@ def run(launch: Launch, target: Target, *buffers: Any) -> None:
     arrays = varying_alike([x.value if isinstance(x, Buffer) else x for x in given])
     shapes = [ShapeDtypeStruct(x.shape, x.dtype) for x in written]
     if target.interpreted:
-        results = _interpret(entry, target, arrays, shapes, updated)
+        from warpwave.compat.jax import _interpreted  # This needs torch.
+
+        results = _interpreted.call(entry, target, arrays, shapes, updated)
     else:
         boxes = {places[i]: box for i, box in enumerate(launch.boxes)}
         results = _xla.call(entry, target, boxes, arrays, shapes, updated)
     for buffer, value in zip(written, varying_alike(results, arrays), strict=True):
         buffer.value = value
-
-
-def _interpret(
-    launch: Launch, target: Target, arrays: Sequence[Array], shapes: Sequence[ShapeDtypeStruct], updated: Sequence[int]
-) -> Sequence[Array]:
-    def interpret(*tensors: Any) -> list[Any]:
-        import torch
-
-        new = [torch.empty(x.shape, dtype=getattr(torch, x.dtype.name)) for x in shapes[: len(shapes) - len(updated)]]
-        for x in new:
-            x.view(torch.uint8).fill_(0xFF)  # NaN, so that what no launch writes cannot pass for a result.
-        Interpreter(target).bind(launch)(0, *tensors, *new)
-        return [*new, *(tensors[i] for i in updated)]
-
-    return _host.in_torch(interpret, shapes, *arrays)

@@ -11,13 +11,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from warpwave.compat.jax import _execute
 from warpwave.compat.jax._call import Inputs, Setting
-from warpwave.compat.jax._manual import varying_alike
+from warpwave.compat.jax._sharding import shard_by_shard, varying_alike
 
 
 @partial(jax.jit, static_argnums=0)
 def attend(setting: Setting, inputs: Inputs) -> tuple[Array, Array]:
     """The output, and the LSE as (batch, heads, length). The LSE's gradient is dropped."""
-    return _attend(setting, varying_alike(inputs))  # Then each gradient has the type of its input.
+    return shard_by_shard(lambda own: _attend(setting, varying_alike(own)), inputs)
 
 
 def _forward(setting: Setting, inputs: Inputs) -> tuple[Array, Array]:
