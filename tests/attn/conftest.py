@@ -17,8 +17,8 @@ def fresh_buffers_hold_nan(request, monkeypatch):
         return
     allocator = queues.allocator
 
-    def poisoning(device, shape, dtype):
-        new = allocator(device, shape, dtype)
+    def poisoning(device, shape, dtype, *strides):
+        new = allocator(device, shape, dtype, *strides)
         return lambda: new().fill_(math.nan if dtype.is_floating_point else 123456789)
 
     monkeypatch.setattr(queues, "allocator", poisoning)

@@ -11,6 +11,7 @@ from torch import Tensor
 from warpwave.attn import execute
 from warpwave.attn.autograd import attend
 from warpwave.attn.extras import gather
+from warpwave.attn.forms import FORMS
 from warpwave.attn.inputs import KeySpans, Sequences, whole_number
 from warpwave.attn.mods.block_mask import BlockMask
 from warpwave.attn.plan import Plan
@@ -107,6 +108,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Plan:
     return execute.plan_for(problem, q.device)
 
 
+_LAYOUTS = (*LAYOUTS, *FORMS)
 _SIGNATURE = inspect.signature(attention)
 
 
@@ -124,7 +126,7 @@ def normalise(
 ) -> tuple[Tensor, Tensor, Tensor, Options]:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise TypeError(f"q, k and v must be tensors, not {', '.join(type(x).__name__ for x in (q, k, v))}")
-    if layout not in LAYOUTS:
+    if layout not in _LAYOUTS:
         raise ValueError(f"layout is {layout!r}; it must be one of {', '.join(LAYOUTS)}")
     if align != "bottom_right" and align != "top_left":
         raise ValueError(f"align is {align!r}; it must be 'bottom_right' or 'top_left'")

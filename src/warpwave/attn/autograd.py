@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from warpwave.attn import execute, ops
 from warpwave.attn.checks import MaxLengths, check_values
+from warpwave.attn.forms import FORMS
 from warpwave.attn.ops import EXTRAS
 from warpwave.attn.problem import NO_INDICES, Indices, Options
 from warpwave.layers import eager
@@ -31,7 +32,9 @@ def attend(
     if unobserved(q, k, v) if indices is NO_INDICES and len(extras) == 0 else unobserved(q, k, v, *indices, *extras):
         if extras:
             extras = tuple([x.resolve_neg() for x in extras])
-        problem, backend = execute.prepare(q, k, v, indices, options, extras)
+        problem, backend, needs_views = execute.prepare(q, k, v, indices, options, extras)
+        if needs_views:
+            return _through_views(q, k, v, indices, extras, options, max_lengths, with_lse)
         if indices is not NO_INDICES:
             check_values(problem, indices, max_lengths, q.device)
         if torch.is_grad_enabled() and (
@@ -39,6 +42,8 @@ def attend(
         ):
             return _apply_direct(q, k, v, (backend, indices, options, with_lse), *extras)
         results = backend.forward(q, k, v, indices, extras, with_lse)
+    elif options.layout in FORMS:
+        return _through_views(q, k, v, indices, extras, options, max_lengths, with_lse)
     elif not eager.transformed():
         results = ops.forward(q, k, v, *ops.pack(indices, extras, options), *max_lengths)
     elif is_compiling():
@@ -48,6 +53,22 @@ def attend(
     else:
         results = Transformed.apply(q, k, v, Constants(options, max_lengths), *indices, *extras)
     return results if with_lse else results[0]
+
+
+def _through_views(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Indices,
+    extras: tuple[Tensor, ...],
+    options: Options,
+    max_lengths: MaxLengths,
+    with_lse: bool,
+) -> Any:
+    form = FORMS[options.layout]
+    q, k, v, options = form.real(q), form.real(k), form.real(v), Options(form.layout, *options[1:])
+    results = attend(q, k, v, indices, extras, options, max_lengths, with_lse)
+    return (form.seen_output(results[0]), results[1]) if with_lse else form.seen_output(results)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +183,9 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *rest = ctx.saved_tensors
         indices, extras, options = Indices(*rest[:EXTRAS]) if rest else NO_INDICES, rest[EXTRAS:], ctx.options
+        if form := FORMS.get(options.layout):
+            out, dout = (x if x is None else form.real_output(x, q, v) for x in (out, dout))
+            q, k, v, options = form.real(q), form.real(k), form.real(v), options._replace(layout=form.layout)
         grads: Sequence[Tensor]
         if (
             dout is None
@@ -172,6 +196,8 @@ class _Direct(torch.autograd.Function):
         else:  # Prepared anew: a saved-tensor hook may hand the tensors back with other strides.
             backend = execute.prepare(q, k, v, indices, ops.for_backward(options), extras).backend
             grads = backend.backward(q, k, v, out, lse, dout, dlse, indices, extras)
+        if form:
+            grads = (*map(form.seen, grads[:3]), *grads[3:])
         return (*grads[:3], None, *_by_slot(options, len(extras), grads)) if extras else (*grads, None)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from warpwave.attn.forms import FORMS
 from warpwave.attn.overrides import overrides
 from warpwave.attn.plan import Decode, Plan, make_plan
 from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem, validate
@@ -42,6 +43,7 @@ class Backend(Protocol):
 class Call(NamedTuple):
     problem: Problem
     backend: Backend
+    needs_views: bool = False  # whether a call in one of the `FORMS` must be made again in its real layout
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, indices: Indices, options: Options, extras: Sequence[Tensor] = ()) -> Call:
@@ -106,17 +108,20 @@ def _prepare(
     options: Options, indices: tuple[Any, ...] | None, extras: tuple[_Signature, ...], setting: object, *qkv: Any
 ) -> Call:
     q, k, v = qkv[:4], qkv[4:8], qkv[8:]
+    if form := FORMS.get(options.layout):
+        options = options._replace(layout=form.layout)
+        q, k, v = ((form.real_sizes(x[0]), form.real_sizes(x[1]), *x[2:]) for x in (q, k, v))
     arrays = Indices(*(None if x is None else array_of(x) for x in indices or ()))
     problem = validate(array_of(q), array_of(k), array_of(v), arrays, options, tuple(map(array_of, extras)))
     device = q[3]
     plan = plan_for(problem, device)
     warn_if_fallen_back(plan, options)
     if plan.backend == "reference" or problem.empty:  # With no scores there is nothing to launch, only zeros to return.
-        return Call(problem, Reference(problem))
+        return Call(problem, Reference(problem), form is not None)
     from warpwave.attn.decoding import Decoder, Store  # These need Triton.
     from warpwave.attn.fused import Fused
 
     if "decode" in plan.tiles:
-        return Call(problem, Decoder(problem, plan, device, q[1], Store(array_of(k), array_of(v))))
-
-    return Call(problem, Fused(problem, plan, device, (q[1], k[1], v[1])))
+        return Call(problem, Decoder(problem, plan, device, q[1], Store(array_of(k), array_of(v))), form is not None)
+    fused = Fused(problem, plan, device, (q[1], k[1], v[1]), form)
+    return Call(problem, fused, form is not None and fused.copies)

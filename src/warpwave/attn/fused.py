@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from warpwave.attn import operands
+from warpwave.attn.forms import Form
 from warpwave.attn.mods.band import as_window
 from warpwave.attn.plan import Plan
 from warpwave.attn.portable import launches as portable
@@ -54,14 +55,25 @@ def needs_real_lse(problem: Problem) -> bool:
 class Fused:
     """One problem, on one device, with one set of input strides."""
 
-    def __init__(self, problem: Problem, plan: Plan, device: torch.device, strides: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        plan: Plan,
+        device: torch.device,
+        strides: Sequence[Sequence[int]],
+        form: Form | None = None,
+    ) -> None:
+        """With a `form`, the forward gives its output as that sees it. Unless it `copies`, it takes inputs so too."""
         problem = as_window(problem)
         self.problem, self.plan, self.device, self.queue = problem, plan, device, queues.queue_of(device)
         self.launches = importlib.import_module(f"warpwave.attn.{plan.backend}.launches")
         shapes = (problem.q, problem.k, problem.v)
         self.inputs = tuple(_Input(problem, shape, given) for shape, given in zip(shapes, strides, strict=True))
-        self._copies = any(x.copied for x in self.inputs)
+        self.copies = any(x.copied for x in self.inputs)
         self._new_out = self.allocator(problem.out)
+        if form is not None:
+            seen = form.seen_output(torch.empty(problem.laid_out(problem.out), device="meta"))
+            self._new_out = queues.allocator(device, seen.shape, getattr(torch, problem.dtype), seen.stride())
         self._new_lse = queues.allocator(device, problem.lse_shape, torch.float32)
         self._null = torch.empty(0, dtype=torch.float32, device=device)
         self._always_lse = needs_real_lse(problem)
@@ -76,7 +88,7 @@ class Fused:
         if stream is None:
             with torch.cuda.device(self.device):
                 return self.forward(q, k, v, indices, extras, with_lse)
-        if self._copies or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
+        if self.copies or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
             q, k, v = map(_Input.readable, self.inputs, (q, k, v))
         out, lse = self._new_out(), self._new_lse() if with_lse or self._always_lse else self._null
         self._forward(stream, q, k, v, out, lse, *self._schedule(stream, indices, extras, None, out, None, lse))

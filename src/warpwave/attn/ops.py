@@ -54,7 +54,7 @@ def for_backward(options: Options) -> Options:
 )
 def forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     indices, options, extras = unpack(rest)
-    problem, backend = execute.prepare(q, k, v, indices, options, extras)
+    problem, backend, _ = execute.prepare(q, k, v, indices, options, extras)
     check_values(problem, indices, rest[-2:], q.device)
     return backend.forward(q, k, v, indices, extras, True)
 

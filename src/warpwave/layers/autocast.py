@@ -20,6 +20,6 @@ def dtype_followed(x: Tensor) -> torch.dtype:
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
+    if device.type in ("cuda", "cpu") or torch.amp.is_autocast_available(device.type):  # Torch 2.11 cannot trace that.
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()

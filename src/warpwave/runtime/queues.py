@@ -56,13 +56,17 @@ def standing_in(device: torch.device, queue: Queue) -> Iterator[None]:
         forget()
 
 
-def allocator(device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """A function that makes an uninitialised contiguous tensor. For a GPU, that device must be the current one."""
+def allocator(
+    device: torch.device, shape: tuple[int, ...], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised tensor, by default contiguous. A GPU must be the current one."""
     # Inductor's allocator skips the dispatcher, and takes half the time of torch.empty.
     quick = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
     if device.type != "cuda" or quick is None:
+        if strides is not None:
+            return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
         return functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    return functools.partial(quick, tuple(shape), contiguous_strides(shape), dtype)
+    return functools.partial(quick, tuple(shape), strides or contiguous_strides(shape), dtype)
 
 
 class _Thread(threading.local):

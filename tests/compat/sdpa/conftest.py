@@ -7,5 +7,11 @@ from warpwave.attn import execute
 def reached(monkeypatch):
     """The (q, k, v) of each pass that warpwave has run, forward or backward."""
     calls, prepare = [], execute.prepare
-    monkeypatch.setattr(execute, "prepare", lambda *args: (calls.append(args[:3]), prepare(*args))[1])
+
+    def recording(*args):
+        call = prepare(*args)
+        calls.extend([] if call.needs_views else [args[:3]])
+        return call
+
+    monkeypatch.setattr(execute, "prepare", recording)
     return calls

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from warpwave.attn.api import attention
-from warpwave.compat._memory_order import as_bhsd, in_memory_order
+from warpwave.attn.forms import following
 from warpwave.compat.flex._translation import translated
 
 # These allow a kernel a short cut, and demand nothing of it.
@@ -51,15 +51,13 @@ def flex_attention(
         return_lse = return_aux.lse
     mask = None if block_mask is None else translated(block_mask, (batch, heads, q_len, kv_len))
 
-    layout, query, key, value = in_memory_order(query, key, value)
     results = attention(
-        query, key, value, layout=layout, scale=scale, mask=mask, score_mod=score_mod, return_lse=return_lse
+        query, key, value, layout=following(query), scale=scale, mask=mask, score_mod=score_mod, return_lse=return_lse
     )
+    if return_aux is None:
+        return results
     out, lse = results if return_lse else (results, None)
-    out = as_bhsd(out, layout)
-    if return_aux is not None:
-        return out, AuxOutput(lse=lse)
-    return (out, lse) if return_lse else out
+    return out, AuxOutput(lse=lse)
 
 
 def _check_kernel_options(options: Mapping[str, Any]) -> None:

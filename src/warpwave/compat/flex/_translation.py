@@ -39,9 +39,11 @@ def translated(mask: BlockMask, shape: tuple[int, int, int, int]) -> Ours:
     if not isinstance(mask, BlockMask):
         raise TypeError(f"block_mask must be a BlockMask, from create_block_mask, not {type(mask).__name__}")
     kept, lists = getattr(mask, "_warpwave", None), mask.kv_indices
+    if kept is not None and kept.created and _serves(kept, mask, shape):
+        return kept.ours
     # A graph reads the lists itself, so that it follows changes to them when it runs again.
     recording = is_compiling() or (lists.is_cuda and torch.cuda.is_current_stream_capturing())
-    if kept is not None and (kept.created or not recording) and _serves(kept, mask, shape):
+    if kept is not None and not recording and _serves(kept, mask, shape):
         return kept.ours
     if recording or not unobserved(lists, lists, lists):
         return _from_lists(mask, shape)

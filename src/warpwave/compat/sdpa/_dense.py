@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warpwave.attn.api import attention
+from warpwave.attn.forms import following
 from warpwave.attn.inputs import require_tensor
-from warpwave.compat._memory_order import as_bhsd, in_memory_order
 from warpwave.compat.sdpa._folding import fold
 
 
@@ -45,12 +45,11 @@ def scaled_dot_product_attention(
             raise ValueError(f"attn_mask has dtype {attn_mask.dtype}; it must be bool (True attends) or floats to add")
         attn_mask, bias = None, attn_mask
 
-    layout, query, key, value = in_memory_order(query, key, value)
     out = attention(
         query,
         key,
         value,
-        layout=layout,
+        layout=following(query),
         causal=is_causal,
         align=align,
         scale=scale,
@@ -58,7 +57,7 @@ def scaled_dot_product_attention(
         bias=bias,
         mask=attn_mask,
     )
-    out = as_bhsd(out * 0 if dropout_p == 1 else out, layout)
+    out = out * 0 if dropout_p == 1 else out
     return out if shape is None else out.reshape(shape)
 
 

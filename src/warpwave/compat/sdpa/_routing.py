@@ -34,14 +34,15 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: An
 
 
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
-    for x in (q, k, v) if mask is None else (q, k, v, mask):
+    plain = type(q) is type(k) is type(v) is Tensor and mask is None
+    for x in () if plain else (q, k, v) if mask is None else (q, k, v, mask):
         if type(x) not in _KNOWN and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return f"tensors of type {type(x).__name__}"
     if q.dtype not in _DTYPES:
         return str(q.dtype)
     if q.is_nested or not (q.is_cuda or q.is_cpu):
         return "nested tensors" if q.is_nested else f"tensors on {q.device.type}"
-    if q.ndim and v.ndim and not (0 < q.size(-1) <= MAX_DIM and 0 < v.size(-1) <= MAX_DIM):
+    if (qs := q.shape) and (vs := v.shape) and not (0 < qs[-1] <= MAX_DIM and 0 < vs[-1] <= MAX_DIM):
         return f"head dims of 0 or over {MAX_DIM}"
     flags = torch.backends.cuda
     if not (flags.flash_sdp_enabled() or flags.mem_efficient_sdp_enabled() or flags.cudnn_sdp_enabled()):

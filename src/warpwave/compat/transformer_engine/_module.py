@@ -16,6 +16,7 @@ from warpwave.compat.transformer_engine._packed import unpack
 from warpwave.compat.transformer_engine._scores import SOFTMAX_TYPES, for_each_head, scoring
 
 _FORMATS = ("sbhd", "bshd", "thd")
+_MERGED = {name: f"{name} merged" for name in _FORMATS}
 
 
 class DotProductAttention(torch.nn.Module):
@@ -197,7 +198,7 @@ class DotProductAttention(torch.nn.Module):
             q,
             k,
             v,
-            layout=layout,
+            layout=_MERGED[layout],
             causal=kind.causal,
             align=align,
             window=window,
@@ -212,7 +213,7 @@ class DotProductAttention(torch.nn.Module):
             mask=mask,
             score_mod=finish,
             deterministic=self.deterministic,
-        ).flatten(-2)
+        )
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         """Each rank attends with its own heads, so nothing is sent over the group."""
