@@ -16,6 +16,7 @@ from warpwave.compat.transformer_engine._packed import unpack
 from warpwave.compat.transformer_engine._scores import SOFTMAX_TYPES, for_each_head, scoring
 
 _FORMATS = ("sbhd", "bshd", "thd")
+_NO_WINDOWS = ((-1, 0), (-1, -1))
 _MERGED = {name: f"{name} merged" for name in _FORMATS}
 
 
@@ -171,12 +172,13 @@ class DotProductAttention(torch.nn.Module):
             )
 
         kind = mask_type(self.attn_mask_type if attn_mask_type is None else attn_mask_type)
-        window = window_of(self.window_size if window_size is None else window_size)
+        window_size = self.window_size if window_size is None else window_size
+        window = None if window_size in _NO_WINDOWS else window_of(window_size)
         corner = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
         align = kind.align or ("bottom_right" if corner is None or corner else "top_left")
         seqs = sequences("q", layout, q, cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
         alike = cu_seqlens_kv is cu_seqlens_q and cu_seqlens_kv_padded is cu_seqlens_q_padded
-        if alike and seqs is not None and max_seqlen_kv is max_seqlen_q:
+        if alike and max_seqlen_kv is max_seqlen_q and (seqs is not None or max_seqlen_q is None):
             kv_seqs: Sequences | None = seqs
         else:
             kv_seqs = sequences("kv", layout, k, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
@@ -184,9 +186,11 @@ class DotProductAttention(torch.nn.Module):
             raise ValueError("cu_seqlens_q and cu_seqlens_kv go together; give both or neither")
         seqs, kv_seqs, mask = masking(kind, layout, attention_mask, seqs, kv_seqs, q, k)
         softcap = self.softcap if softcap is None else softcap
-        scale, cap, slopes, finish = scoring(
-            core_attention_bias_type, core_attention_bias, alibi_slopes, self.softmax_scale, softcap, q
-        )
+        scale, cap, slopes, finish = self.softmax_scale, None, None, None
+        if softcap != 0 or core_attention_bias_type != "no_bias" or not (core_attention_bias is alibi_slopes is None):
+            scale, cap, slopes, finish = scoring(
+                core_attention_bias_type, core_attention_bias, alibi_slopes, scale, softcap, q
+            )
         sinks = None
         if self.softmax_type != "vanilla":
             sinks = self.softmax_offset if self.softmax_type == "learnable" else for_each_head("zeros", q)
@@ -204,7 +208,7 @@ class DotProductAttention(torch.nn.Module):
             window=window,
             scale=scale,
             seqs=seqs,
-            kv_seqs=kv_seqs,
+            kv_seqs=None if kv_seqs is seqs else kv_seqs,
             dropout=dropout,
             alibi=slopes,
             softcap=cap,
