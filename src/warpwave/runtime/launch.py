@@ -63,7 +63,7 @@ class Launch:
         """
         buffers = [_unremarkable(x) if isinstance(x, tuple) else x for x in buffers]
         args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
-        options = dict(self.options)
+        options = {"enable_fp_fusion": True, **self.options}  # Triton 3.9 warns that this default will change.
         while True:
             with _transposing_in_threads(target):
                 compiled = self.kernel.warmup(*args, grid=(1,), **options)

@@ -1,17 +1,15 @@
-"""Lower a forward and backward for a GPU that is not there, with torch out of reach. Prints what would be launched."""
+"""Lower a forward and backward for a GPU that is not there, without importing torch. Prints what would be launched."""
 
 import json
 import re
 import sys
 
-sys.modules["torch"] = None
+import jax
+import jax.numpy as jnp
 
-import jax  # noqa: E402
-import jax.numpy as jnp  # noqa: E402
-
-from warpwave.compat.jax import _entry, _target, _xla, dot_product_attention  # noqa: E402
-from warpwave.runtime import versions  # noqa: E402
-from warpwave.runtime.target import Target  # noqa: E402
+from warpwave.compat.jax import _entry, _target, _xla, dot_product_attention
+from warpwave.runtime import versions
+from warpwave.runtime.target import Target
 
 arch, launches = sys.argv[1], []
 amd = arch.startswith("gfx")
@@ -51,4 +49,5 @@ for call in json.loads(sys.argv[2]):
     traced = jax.jit(step).trace(x, x, x, x, *(varied if call.get("varied") else [None] * 3))
     texts.append(traced.lower(lowering_platforms=("rocm" if amd else "cuda",)).as_text())
 operations = [sorted({*re.findall(r"stablehlo\.(?:custom_call )?(@?\w+)", text)}) for text in texts]
+assert "torch" not in sys.modules
 print(json.dumps({"launches": launches, "operations": operations}))

@@ -29,3 +29,17 @@ def test_a_step_is_our_kernels_and_nothing_else(arch):
     plain, varied = ({name for name in each if name.startswith("@")} for each in found["operations"])
     assert plain == varied <= {"@triton_kernel_call", "@triton_kernel_call_ffi"}
     assert not {"transpose", "dot_general", "while"} & {*found["operations"][0]}
+
+
+def test_types_are_spelt_as_triton_spells_them():
+    from triton.runtime.jit import mangle_type
+
+    from warpwave.attn.hopper.copies import describe
+    from warpwave.attn.operands import Divisor, Strides
+    from warpwave.attn.problem import Axes
+    from warpwave.compat.jax._entry import Pointer, type_of
+
+    box, _ = describe(Axes(2, 9, 2, 64), Strides(144, 16, 8), 64, 64)
+    pointers = [Pointer(dtype, 64) for dtype in ("float16", "bfloat16", "float32", "int32", "bool")]
+    for x in (*pointers, box.descriptor(pointers[1]), 3, 2**31, -(2**31), 0.5, True, (None, Divisor.of(3))):
+        assert type_of(x) == mangle_type(x)

@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from warpwave.attn.tiles.variation import Extras
 from warpwave.runtime.target import Target
+
+_ELEMENTS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "bool": "u1"}
 
 
 def entry(kernel: Any, places: tuple[Any, ...], operands: int) -> Any:
@@ -67,6 +68,19 @@ class Pointer:
         return 0
 
 
+def type_of(x: Any) -> Any:
+    """In a kernel's signature. Triton 3.6 imports torch to say the same."""
+    if isinstance(x, tuple):
+        return type(x)(*map(type_of, x)) if hasattr(x, "_fields") else tuple(map(type_of, x))
+    if isinstance(x, Pointer):
+        return f"*{_ELEMENTS[x.dtype]}"
+    if hasattr(x, "block_shape"):
+        return f"tensordesc<{_ELEMENTS[x.base.dtype]}{x.block_shape},{x.layout!r}>"
+    if type(x) is int:
+        return "i32" if -(2**31) <= x < 2**31 else "i64"
+    return {type(None): "constexpr", bool: "u1", float: "fp32"}[type(x)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Driverless:
     """A kernel as `Launch.compile` takes one. Triton's own would ask torch for the device."""
@@ -77,7 +91,7 @@ class Driverless:
     def warmup(self, *args: Any, grid: object, **options: int) -> Any:
         *values, spec = args
         amd, source = self.target.vendor == "amd", ASTSource
-        signature = dict(zip(self.kernel.arg_names, [*map(mangle_type, values), "constexpr"], strict=True))
+        signature = dict(zip(self.kernel.arg_names, [*map(type_of, values), "constexpr"], strict=True))
         constants = {path: None for path, x in leaves(tuple(values)) if x is None} | {(len(values),): spec}
         hints = {
             (index,): [["tt.divisibility", 16], *[["tt.pointer_range", 32]] * (amd and x.size < 2**31)]

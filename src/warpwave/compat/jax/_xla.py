@@ -14,9 +14,8 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 from jaxlib import gpu_triton
-from triton.runtime.jit import mangle_type
 
-from warpwave.compat.jax._entry import Driverless, Pointer, leaves
+from warpwave.compat.jax._entry import Driverless, Pointer, leaves, type_of
 from warpwave.runtime.launch import Box, Launch
 from warpwave.runtime.target import Target
 
@@ -94,7 +93,7 @@ def _pointers(compiled: Any, boxes: Mapping[int, Box], count: int) -> Iterator[A
 def _numbers(operands: tuple[Any, ...]) -> Iterator[Any]:
     for _, x in leaves(operands):
         if x is not None:
-            yield _jaxlib.create_scalar_parameter(x, "i1" if isinstance(x, bool) else mangle_type(x))
+            yield _jaxlib.create_scalar_parameter(x, "i1" if isinstance(x, bool) else type_of(x))
 
 
 @functools.cache
