@@ -47,4 +47,4 @@ def following(q: Tensor) -> str:
     batch, head, row, _ = q.stride()
     if row <= head or q.shape[2] == 1 or q.is_contiguous():
         return "bhsd"
-    return "bhsd over bshd" if row <= batch else "bhsd over sbhd"
+    return "bhsd over bshd" if row <= batch or batch == 0 else "bhsd over sbhd"

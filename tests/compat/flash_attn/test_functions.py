@@ -232,3 +232,8 @@ def test_a_graph_replays_with_new_lengths():
 def test_bad_input_is_named(call, message, on_reference):
     with pytest.raises(ValueError, match=message):
         call(randn("cpu", 2, 9, 2, 8))
+
+
+def test_a_scale_may_be_a_scalar_tensor():
+    q, scale = torch.randn(1, 5, 2, 8), torch.tensor(0.5)
+    assert torch.equal(*(fa.flash_attn_func(q, q, q, softmax_scale=x) for x in (scale, 0.5)))

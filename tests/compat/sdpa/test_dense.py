@@ -157,3 +157,16 @@ def test_it_compiles_whole(dynamic):
 def test_bad_input_is_named(changes, error, words):
     with pytest.raises(error, match=words):
         sdpa(**dict.fromkeys(("query", "key", "value"), torch.ones(2, 4, 5, 8)) | changes)
+
+
+def test_queries_that_a_batch_shares_give_an_output_whose_tokens_merge():
+    q, k = torch.randn(1, 5, 3, 8).expand(2, -1, -1, -1).transpose(1, 2), torch.randn(2, 3, 7, 8)
+    assert sdpa(q, k, k).transpose(1, 2).is_contiguous()
+    assert_matches_pytorch(q, k, k)
+
+
+def test_a_scale_may_be_a_scalar_tensor_unless_it_learns():
+    q, scale = torch.randn(2, 3, 5, 8), torch.tensor(0.5)
+    assert_matches_pytorch(q, q, q, scale=scale)
+    with pytest.raises(TypeError, match="scale"):
+        sdpa(q, q, q, scale=scale.requires_grad_())

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from warpwave.attn.inputs import Sequences
+from warpwave.compat._scale import scale_of
 
 Keywords = dict[str, Any]
 
@@ -15,6 +16,8 @@ def scoring(
     """The keywords that `attention` and `cached_attention` share."""
     if isinstance(alibi_slopes, Tensor) and alibi_slopes.requires_grad:
         alibi_slopes = alibi_slopes.detach()  # Slopes that never had a gradient must not begin to learn.
+    if softmax_scale is not None and type(softmax_scale) is not float:
+        softmax_scale = scale_of(softmax_scale)
     return {
         "scale": softmax_scale,
         "causal": causal,

@@ -8,6 +8,7 @@ from torch import Tensor
 from warpwave.attn.api import attention
 from warpwave.attn.forms import following
 from warpwave.attn.inputs import require_tensor
+from warpwave.compat._scale import scale_of
 from warpwave.compat.sdpa._folding import fold
 
 
@@ -44,6 +45,8 @@ def scaled_dot_product_attention(
         if not attn_mask.is_floating_point():
             raise ValueError(f"attn_mask has dtype {attn_mask.dtype}; it must be bool (True attends) or floats to add")
         attn_mask, bias = None, attn_mask
+    if scale is not None and type(scale) is not float:
+        scale = scale_of(scale)
 
     out = attention(
         query,
