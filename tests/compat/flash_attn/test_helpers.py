@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from tests.compat.flash_attn.maths import integers, randn, tables, totals, turn
 from warpwave.compat.flash_attn import bert_padding
 from warpwave.compat.flash_attn.layers import rotary
+from warpwave.compat.flash_attn.ops.triton.rotary import apply_rotary
 
 
 def floats(device, *shape):
@@ -156,3 +157,15 @@ def test_both_results_of_the_residual_form_pass_gradients(device):
     rows, whole = bert_padding.index_first_axis_residual(x, torch.tensor([2], device=device))
     (2 * rows.sum() + whole.sum()).backward()
     assert x.grad.tolist() == [[1], [1], [3]]
+
+
+@pytest.mark.parametrize("conjugate", [False, True])
+def test_the_bare_kernel_turns_a_view_either_way_unseen_by_autograd(conjugate, device, on_reference):
+    qkv, (cos, sin) = floats(device, 7, 3, 2, 8), tables(device, 6, 4)
+    qk, values = qkv[:, :2].view(7, 4, 8), qkv[:, 2].clone()
+    expected = turn(qk, cos, -sin if conjugate else sin, integers(device, [2, 3, 4, 2, 3, 4, 5]), False)
+    rest = (cos, sin, 2, totals(device, [3, 4]), 4, False)
+    new = apply_rotary(qk.clone().requires_grad_(), *rest, False, conjugate)
+    assert not new.requires_grad
+    assert apply_rotary(qk, *rest, True, conjugate) is qk
+    assert_close((new, qk, qkv[:, 2]), (expected, expected, values))

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("restored")
 def test_the_name_and_its_submodules_are_ours_only_once_asked_for():
     assert importlib.util.find_spec("flash_attn") is None
     ours.install()
-    for name in ("", ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary"):
+    for name in ("", ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary", ".ops.triton.rotary"):
         assert importlib.import_module("flash_attn" + name) is importlib.import_module(ours.__name__ + name)
         assert importlib.util.find_spec("flash_attn" + name) is not None
     for name in ("flash_attn.cute", "flash_attn.modules.mha", "flash_attn_interface"):
@@ -107,7 +107,7 @@ def test_transformers_runs_flash_attention_2_on_the_kernels(launched):
 @pytest.mark.slow
 def test_transformers_finds_it_when_imported_later():
     code = """
-import warpwave.compat.flash_attn
+import warpwave
 warpwave.compat.flash_attn.install()
 from transformers.utils import import_utils
 import_utils.is_torch_cuda_available = lambda: True

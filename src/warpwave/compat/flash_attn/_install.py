@@ -11,7 +11,10 @@ from typing import Any
 
 VERSION = "2.8.3"
 _NAME, _HOME = "flash_attn", "warpwave.compat.flash_attn"
-_MODULES = ("", ".flash_attn_interface", ".bert_padding", ".layers", ".layers.rotary")
+_MODULES = (
+    *("", ".flash_attn_interface", ".bert_padding"),
+    *(".layers", ".layers.rotary", ".ops", ".ops.triton", ".ops.triton.rotary"),
+)
 _FILES = {
     "METADATA": f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: {VERSION}\nSummary: Served by {_HOME}\n",
     "top_level.txt": f"{_NAME}\n",

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from warpwave.attn.api import attention
-from warpwave.compat.flash_attn import _paged
+from warpwave.compat.flash_attn import _paged, _passes
 from warpwave.compat.flash_attn._arguments import Keywords, scoring, sequences, unpacked
 from warpwave.compat.flash_attn._kvcache import flash_attn_with_kvcache
 from warpwave.compat.flash_attn._lse import batched_lse, packed_lse
@@ -21,6 +21,9 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+_flash_attn_forward = _wrapped_flash_attn_forward = _passes.forward
+_flash_attn_backward = _wrapped_flash_attn_backward = _passes.backward
 
 
 def flash_attn_func(
