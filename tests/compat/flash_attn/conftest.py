@@ -24,6 +24,8 @@ def restored(monkeypatch):
     yield
     for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
         del sys.modules[name]
-    import_utils.PACKAGE_DISTRIBUTION_MAPPING.pop("flash_attn", None)
+    getattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", {}).pop("flash_attn", None)
+    if hasattr(import_utils, "_package_distribution_mapping"):
+        import_utils._package_distribution_mapping.cache_clear()
     import_utils.is_flash_attn_2_available.cache_clear()
     import_utils.is_flash_attn_greater_or_equal.cache_clear()

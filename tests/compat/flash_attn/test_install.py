@@ -1,5 +1,6 @@
 """`install()`, and the programs that it serves."""
 
+import functools
 import importlib
 import importlib.util
 import re
@@ -53,6 +54,15 @@ def test_another_flash_attn_is_left_in_its_place(imported, tmp_path, monkeypatch
         ours.install()
     assert ("flash_attn" in sys.modules) == imported
     assert importlib.import_module("flash_attn").real
+
+
+def test_a_transformers_that_lists_the_distributions_lazily_lists_them_again(monkeypatch):
+    listed = functools.cache(lambda: [x.name for x in metadata.distributions(name="flash_attn")])
+    monkeypatch.delattr(import_utils, "PACKAGE_DISTRIBUTION_MAPPING", raising=False)
+    monkeypatch.setattr(import_utils, "_package_distribution_mapping", listed, raising=False)
+    assert listed() == []
+    ours.install()
+    assert listed() == ["flash_attn"]
 
 
 def assert_model_matches_eager(family, device):

@@ -62,11 +62,11 @@ class _Finder(metadata.DistributionFinder):
 
 
 def _tell_transformers() -> None:
-    """Transformers lists the distributions as it is imported, and remembers what it has found missing."""
+    """Transformers remembers its list of the distributions, and what it has found missing."""
     checks = sys.modules.get("transformers.utils.import_utils")
     if checks is None:
         return
-    checks.PACKAGE_DISTRIBUTION_MAPPING[_NAME] = [_NAME]
+    getattr(checks, "PACKAGE_DISTRIBUTION_MAPPING", {})[_NAME] = [_NAME]  # Only some releases have this.
     for name, check in vars(checks).items():
-        if name.startswith("is_flash_attn") and hasattr(check, "cache_clear"):
+        if name.startswith(("is_flash_attn", "_package_distribution")) and hasattr(check, "cache_clear"):
             check.cache_clear()
