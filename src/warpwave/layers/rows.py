@@ -27,7 +27,9 @@ def extents_of(shape: Axes, packed: bool, given: tuple[Any, ...], device: torch.
     elif lengths is None:
         lengths = torch.full((shape.batch,), shape.row, device=device)
     lengths = lengths.long().clamp(0, shape.row)
-    if starts is None:
+    if starts is None and packed and cu_seqlens is not None:
+        starts = cu_seqlens
+    elif starts is None:
         starts = lengths.cumsum(0) - lengths if packed else torch.zeros_like(lengths)
     starts = starts[: len(lengths)].long().clamp(0, shape.row)
     return starts, lengths.minimum(shape.row - starts)

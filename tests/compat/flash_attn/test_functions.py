@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import warpwave as ww
 from tests.compat.flash_attn import maths
 from tests.compat.flash_attn.maths import assert_same, randn, totals
-from warpwave.attn import execute
+from warpwave.attn import checks, execute
 from warpwave.compat import flash_attn as fa
 
 TAIL = (
@@ -196,6 +196,20 @@ def test_compiles_into_one_graph(form, dropout, device, on_reference):
 
     torch.compiler.reset()
     torch.testing.assert_close(run(torch.compile(call, fullgraph=True, backend="eager")), run(call))
+
+
+def test_offsets_that_are_not_checked_may_start_above_0(backend, device, monkeypatch):
+    monkeypatch.setattr(checks, "may_read_values", lambda device: False)  # As on a GPU.
+    leaves = [randn(device, 90, 2, 64).requires_grad_() for _ in range(3)]
+    offsets = totals(device, [70, 9])
+
+    def run(tensors, offsets):
+        out = fa.flash_attn_varlen_func(*tensors, offsets, offsets, 70, 70, causal=True, deterministic=True)
+        return out, *torch.autograd.grad(out.float().square().sum(), leaves)
+
+    (got, *grads), (want, *wanted) = run(leaves, offsets + 5), run([x[5:] for x in leaves], offsets)
+    assert not got[:5].any()
+    torch.testing.assert_close((got[5:], *grads), (want, *wanted), atol=0, rtol=0)
 
 
 def test_autocast_is_followed(device, on_reference):

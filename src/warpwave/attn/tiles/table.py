@@ -81,6 +81,7 @@ def list_tiles(
     if SPEC.packed:
         batch, block = slot * 0, slot
         number, index, q_before, kv_before = _owner(slot, queries, keys, sequences, SPEC)
+        q_before, kv_before = q_before + _origin(queries), kv_before + _origin(keys)
     else:
         blocks = tl.cdiv(sizes.kv_rows if SPEC.of_keys else sizes.q_rows, SPEC.block)
         batch, block = slot // blocks, slot % blocks
@@ -133,6 +134,12 @@ def _length(given: Given, i: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _origin(given: Given) -> tl.tensor:
+    """Where packed sequences begin. Callers of flash-attention may slice their offsets, and a GPU's are not checked."""
+    return given.rows * 0 if given.cu_seqlens is None else _clamp(tl.load(given.cu_seqlens), given.rows)
+
+
+@triton.jit
 def extent(given: Given, i: tl.tensor, exists: tl.tensor, default_start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The start and length of sequence `i`."""
     start = default_start if given.starts is None else tl.load(given.starts + i, mask=exists, other=0)
@@ -175,7 +182,7 @@ def _in_a_sequence(
         for base in range(0, sequences, _CHUNK):
             i = base + tl.arange(0, _CHUNK)
             total += _length(given, i, i < sequences)
-        inside = row < tl.sum(total)
+        inside = (row >= _origin(given)) & (row - _origin(given) < tl.sum(total))
     else:
         owners = tl.zeros([SPEC.rows, 16], tl.int32)
         for base in range(0, sequences, 16):
