@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tests.compat.jax.cases import assert_matches, dtype_for, noise, operands, pair
+from tests.compat.jax.cases import assert_matches, dtype_for, noise, operands, pair, with_gradients
 from tests.manual import run_examples, section_of
 from warpwave.compat.jax import _target, _xla, dot_product_attention
 
@@ -37,6 +37,19 @@ def test_a_gradient_for_each_example_with_a_bias_and_lengths(rows, axis):
     with jax.default_matmul_precision("highest"):
         got, want = map(each, pair("reference"))
     np.testing.assert_allclose(got, want, atol=2e-5 * abs(want).max())
+
+
+def test_a_bias_is_trained_again_after_a_call_that_froze_it():
+    """All these gradients go through one cached trace."""
+    ours, theirs = pair("reference", scale=0.131)
+    inputs = (*operands(np.float32, 1, **SMALL), noise(4, 12, 20))
+    for trained in (3, 0):
+        jax.eval_shape(jax.grad(lambda *x: ours(*x).sum(), trained), *inputs)
+
+    def of_bias(f):
+        return lambda bias: jax.checkpoint(f)(*inputs[:3], bias)
+
+    assert_matches(of_bias(ours), of_bias(theirs), inputs[3])
 
 
 def test_nested_vmap_over_packed_rows():
@@ -79,6 +92,14 @@ def test_two_calls_with_the_same_lengths_do_not_share_a_counter(backend, device)
     both = jax.jit(lambda q, k, v: (ours(q, k, v), ours(q, v, k)))(*inputs)
     np.testing.assert_array_equal(both[0], ours(*inputs))
     np.testing.assert_array_equal(both[1], ours(inputs[0], inputs[2], inputs[1]))
+
+
+def test_no_rank_or_dtype_is_promoted_implicitly(backend):
+    ours = pair(backend, is_causal=True, key_value_seq_lengths=np.int32([20, 9]))[0]
+    inputs = operands(dtype_for(backend), 2, **SMALL)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = with_gradients(ours, *inputs)
+    np.testing.assert_array_equal(got[0], ours(*inputs))
 
 
 def test_forward_mode_raises():

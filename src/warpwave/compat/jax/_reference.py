@@ -56,9 +56,10 @@ def _places(x: Array, lengths: Array | None, starts: Array | None) -> tuple[Arra
     """Each row's segment, which for padding is -1, and its position in that."""
     lengths = jnp.full((len(x), 1), x.shape[1]) if lengths is None else jnp.atleast_2d(lengths.T).T
     starts = jnp.zeros_like(lengths) if starts is None else starts
-    position = jnp.arange(x.shape[1])[:, None] - starts[:, None]
+    position = jnp.arange(x.shape[1])[None, :, None] - starts[:, None]
     inside = (starts[:, None] >= 0) & (position >= 0) & (position < lengths[:, None])
-    return jnp.where(inside, jnp.arange(lengths.shape[1]), -1).max(-1, initial=-1), (position * inside).sum(-1)
+    segment = jnp.where(inside, jnp.arange(lengths.shape[1])[None, None], -1).max(-1, initial=-1)
+    return segment, jnp.where(inside, position, 0).sum(-1)
 
 
 def _cleared(x: Array, segment: Array) -> Array:

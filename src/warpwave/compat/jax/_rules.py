@@ -72,14 +72,16 @@ def _unfolded(x: Array, size: int, batch: int) -> Array:
 def _record(setting: Setting, given: Any) -> Any:
     inputs = Inputs(*(x if x is None else x.value for x in given))
     results = _forward(setting, inputs)
-    # What is kept must be a tree of arrays, so the one flag is told by the tree's shape.
-    return results, (inputs, results, [()] if given.bias is not None and given.bias.perturbed else [])
+    # The flag is the width of an empty array. It cannot be in the tree's shape: of a cached trace, JAX remembers only
+    # the last tree, whichever inputs that was made for.
+    trains_bias = given.bias is not None and given.bias.perturbed
+    return results, (inputs, results, jnp.zeros((0, int(trains_bias)), bool))
 
 
 def _differentiate(setting: Setting, kept: Any, grads: Any) -> tuple[Inputs]:
-    inputs, results, trains_bias = kept
+    inputs, results, flag = kept
     dout = jnp.zeros_like(results[0]) if isinstance(grads[0], SymbolicZero) else grads[0]
-    return (Inputs(*_backward(setting._replace(trains_bias=bool(trains_bias)), inputs, *results, dout)),)
+    return (Inputs(*_backward(setting._replace(trains_bias=bool(flag.shape[1])), inputs, *results, dout)),)
 
 
 _attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
