@@ -72,6 +72,19 @@ def test_expanded_inputs_and_a_negative_scale_have_their_gradients():
     assert_same(*([out, *paddle.grad(out.square().sum(), [x, row], retain_graph=True)] for out in outs))
 
 
+def test_reversed_views_are_taken():
+    q, k, v = inputs = qkv()
+    assert_same(*(results(f(q[:, ::-1], k, v[::-1]), inputs) for f in (sdpa, F.scaled_dot_product_attention)))
+
+
+def test_a_hook_on_the_output_changes_the_gradients():
+    inputs = qkv()
+    outs = [f(*inputs) for f in (sdpa, F.scaled_dot_product_attention)]
+    for out in outs:
+        out.register_hook(lambda grad: grad * 2)
+    assert_same(*(paddle.grad(out.square().sum(), inputs) for out in outs))
+
+
 def test_one_tensor_may_be_query_key_and_value():
     x = randn(2, 9, 4, 16)
     assert_same(*(results(f(x, x, x), [x]) for f in (sdpa, F.scaled_dot_product_attention)))

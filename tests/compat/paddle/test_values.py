@@ -3,8 +3,6 @@
 import inspect
 import itertools
 import random
-import re
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +13,7 @@ import paddle.nn.functional as F
 from paddle.nn.functional import flash_attention as flash
 
 from tests.compat.paddle.cases import assert_same, qkv, randn, results
+from tests.manual import run_examples, section_of
 from warpwave.compat import paddle as ours
 
 
@@ -27,8 +26,7 @@ def test_the_signatures_are_paddles(name):
 
 
 def test_the_example_in_the_manual_runs():
-    text = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").rglob("*.md"))
-    exec(next(x for x in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "compat.paddle" in x), names := {})
+    names = run_examples(section_of("coming-from", "Paddle"))
     assert names["q"].grad.abs().sum() > 0
 
 
@@ -152,6 +150,8 @@ def test_varlen_qkvpacked_matches_each_sequence_alone(padded):
         (NotImplementedError, "return_softmax", lambda x: ours.flash_attn_unpadded(*[x] * 5, 1, 1, 1, 0, False, True)),
         (NotImplementedError, "return_softmax", lambda x: ours.flash_attn_varlen_qkvpacked(x, x, x, 1, 1, 1, 0, 0, 1)),
         (NotImplementedError, "key", lambda x: ours.flash_attention(x, x.to_sparse_coo(4), x)),
+        (NotImplementedError, "scale", lambda x: ours.scaled_dot_product_attention(x, x, x, scale=randn())),
+        (NotImplementedError, "softmax_scale", lambda x: ours.flash_attention(x, x, x, softmax_scale=randn())),
         (TypeError, "value", lambda x: ours.flash_attention(x, x, x.numpy())),
         (
             ValueError,

@@ -12,7 +12,7 @@ from paddle.jit.sot.utils import no_eval_frame
 
 from warpwave.compat.paddle._dropout import draw_seed, seeded
 from warpwave.compat.paddle._gradients import needs_gradient, recorded
-from warpwave.compat.paddle._sharing import on_paddles_stream, require_shareable, to_paddle, to_torch
+from warpwave.compat.paddle._sharing import ascending, on_paddles_stream, require_shareable, to_paddle, to_torch
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -38,9 +38,9 @@ def call(
         raise NotImplementedError("attention runs in dynamic mode, and cannot be put in a static graph")
     for name, x in (operands | others).items():
         require_shareable(name, x)
-    inputs = [*operands.values(), *others.values()]
+    inputs = [ascending(x) for x in (*operands.values(), *others.values())]
     if dtype := _amp_dtype():
-        inputs[: len(operands)] = [x.astype(dtype) if x.dtype in _CAST else x for x in operands.values()]
+        inputs[: len(operands)] = [x.astype(dtype) if x.dtype in _CAST else x for x in inputs[: len(operands)]]
     place = inputs[0].place
     deterministic = place.is_gpu_place() and paddle.get_flags(_DETERMINISTIC)[_DETERMINISTIC]
 
@@ -51,7 +51,19 @@ def call(
             return function(*shared, dropout=dropout, deterministic=deterministic)
 
     with on_paddles_stream(place):
-        return recorded(run, inputs) if needs_gradient(inputs) else to_paddle(run(*map(to_torch, inputs)))
+        if not needs_gradient(inputs):
+            return to_paddle(run(*map(to_torch, inputs)))
+        tracer = framework._dygraph_tracer()
+        level, tracer._amp_level = tracer._amp_level, core.AmpLevel.O0  # AMP would cast the views that are taken.
+        try:
+            return recorded(run, inputs)
+        finally:
+            tracer._amp_level = level
+
+
+def require_constant(name: str, scale: Any) -> None:
+    if isinstance(scale, paddle.Tensor) and needs_gradient([scale]):
+        raise NotImplementedError(f"{name} would get no gradient; multiply the query by it, and pass 1")
 
 
 def _amp_dtype() -> str | None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from warpwave.attn.api import attention
 from warpwave.attn.inputs import Sequences
-from warpwave.compat.paddle._call import call, untraced
+from warpwave.compat.paddle._call import call, require_constant, untraced
 
 Result = tuple[paddle.Tensor, None]
 
@@ -37,6 +37,7 @@ def flash_attention(
 ) -> Result:
     """Attention on (batch, length, heads, dim)."""
     _refuse(return_softmax)
+    require_constant("softmax_scale", softmax_scale)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         return _attention(q, k, v, causal=causal, scale=softmax_scale, **options)
@@ -86,6 +87,7 @@ def flash_attn_unpadded(
 ) -> Result:
     """Attention on (tokens, heads, dim), within sequences that lie end to end."""
     _refuse(return_softmax)
+    require_constant("scale", scale)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, **options: Any) -> Tensor:
         seqs, kv_seqs = _end_to_end(cu_q, max_seqlen_q), _end_to_end(cu_k, max_seqlen_k)
@@ -115,6 +117,7 @@ def flash_attn_varlen_qkvpacked(
 ) -> Result:
     """Attention on (tokens, heads / kv heads + 2, kv heads, dim). If `varlen_padded`, each sequence has max_seqlen."""
     _refuse(return_softmax)
+    require_constant("scale", scale)
     placed = _evenly_spaced if varlen_padded else _end_to_end
 
     def attend(packed: Tensor, cu_q: Tensor, cu_k: Tensor, **options: Any) -> Tensor:

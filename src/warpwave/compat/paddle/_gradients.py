@@ -109,4 +109,5 @@ def recorded(function: Callable[..., torch.Tensor], inputs: Sequence[Any]) -> An
             )
 
     out.register_hook(guard)
-    return out
+    # A view, since a PyLayer drops what the hooks on its own result return.
+    return out.transpose(list(range(out.ndim)))

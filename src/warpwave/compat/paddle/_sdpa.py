@@ -6,7 +6,7 @@ import paddle
 import torch
 
 from warpwave.attn.api import attention
-from warpwave.compat.paddle._call import call, untraced
+from warpwave.compat.paddle._call import call, require_constant, untraced
 
 
 @untraced
@@ -30,6 +30,7 @@ def scaled_dot_product_attention(
     """
     if backend is not None:
         raise NotImplementedError(f"backend is {backend!r}; it must be None. For a ring, see warpwave.parallel")
+    require_constant("scale", scale)
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any = None, **options: Any) -> torch.Tensor:
         batched = q.dim() != 3

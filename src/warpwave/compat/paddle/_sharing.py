@@ -21,6 +21,11 @@ def require_shareable(name: str, x: Any) -> None:
         raise NotImplementedError(f"{name} is on {place}, which this build of torch cannot reach")
 
 
+def ascending(x: Any) -> Any:
+    """A reversed view is copied: torch aborts the process on a negative stride."""
+    return x.contiguous() if min(x.strides, default=0) < 0 else x
+
+
 def to_torch(x: Any) -> torch.Tensor:
     """Bare capsules, here and below: the `__dlpack__` protocol would order two streams, where we use one."""
     return torch.from_dlpack(x.get_tensor()._to_dlpack())
