@@ -184,7 +184,9 @@ class DotProductAttention(torch.nn.Module):
             kv_seqs = sequences("kv", layout, k, cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
         if (seqs is None) != (kv_seqs is None):
             raise ValueError("cu_seqlens_q and cu_seqlens_kv go together; give both or neither")
-        seqs, kv_seqs, mask = masking(kind, layout, attention_mask, seqs, kv_seqs, q, k)
+        mask = None
+        if attention_mask is not None or kind.name == "arbitrary" or (kind.padding and seqs is None):
+            seqs, kv_seqs, mask = masking(kind, layout, attention_mask, seqs, kv_seqs, q, k)
         softcap = self.softcap if softcap is None else softcap
         scale, cap, slopes, finish = self.softmax_scale, None, None, None
         if softcap != 0 or core_attention_bias_type != "no_bias" or not (core_attention_bias is alibi_slopes is None):
@@ -206,7 +208,7 @@ class DotProductAttention(torch.nn.Module):
             causal=kind.causal,
             align=align,
             window=window,
-            scale=scale,
+            scale=None if scale == 1 / math.sqrt(shape[-1]) else scale,
             seqs=seqs,
             kv_seqs=None if kv_seqs is seqs else kv_seqs,
             dropout=dropout,
