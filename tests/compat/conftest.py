@@ -30,3 +30,12 @@ def quick_backend(backend, device):
     if backend == "portable" and device == "cpu":
         pytest.skip("too slow in the interpreter")
     return backend
+
+
+@pytest.fixture
+def on_reference(monkeypatch):
+    """For tests of the translation alone, whose many variants would each compile a kernel."""
+    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
+    queues.forget()
+    yield
+    queues.forget()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def signature(x: Tensor | None) -> object:
@@ -16,7 +16,7 @@ def described(x: Tensor) -> str:
 
 
 def check_floats(name: str, x: Tensor) -> None:
-    if x.dtype not in _FLOATS or not x.dim():
+    if x.dtype not in FLOATS or not x.dim():
         raise ValueError(f"{name} is {described(x)}; it must be float16, bfloat16 or float32, with at least one axis")
 
 

@@ -56,6 +56,13 @@ class Launch:
     def arguments(self, buffers: Sequence[Any]) -> tuple[Any, ...]:
         return (*self._described(buffers), *self.operands, self.spec)
 
+    def check_grid(self, target: Target) -> None:
+        most = target.most_programs(self.options.get("num_warps", 4))
+        if self.grid > most:
+            raise NotImplementedError(
+                f"this call needs {self.grid} programs in one launch, and {target.arch} takes {most}; split the batch"
+            )
+
     def compile(self, buffers: Sequence[Any], target: Target) -> Any:
         """Compile for Triton's active driver, or find in its cache, a kernel that serves any value of the operands.
 

@@ -84,10 +84,7 @@ class Compiler:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        arch = self.target.arch
-        if self.target.vendor == "amd":
-            return GPUTarget("hip", arch, self.target.wave_size)
-        return GPUTarget("cuda", int(arch[2:]), 32)
+        return self.target.for_triton()
 
 
 @contextlib.contextmanager

@@ -91,12 +91,7 @@ class _Gpu:
     def bind(self, launch: Launch) -> Callable[..., None]:
         from triton import knobs
 
-        most = self.target.most_programs(launch.options.get("num_warps", 4))
-        if launch.grid > most:
-            raise NotImplementedError(
-                f"this call needs {launch.grid} programs in one launch, and {self.target.arch} takes {most}; "
-                "split the batch"
-            )
+        launch.check_grid(self.target)
         public: Any = None
         direct: Any = None
         runtime = knobs.runtime

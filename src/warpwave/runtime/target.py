@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from warpwave.runtime import versions
 
@@ -47,6 +47,14 @@ class Target:
     def starts_early(self) -> bool:
         """Whether a launch may start while the one before it ends, and wait for that by itself."""
         return self.takes_ptx and int(self.arch[2:]) >= 90
+
+    def for_triton(self) -> Any:
+        """As its compiler names a GPU."""
+        from triton.backends.compiler import GPUTarget
+
+        if self.vendor == "amd":
+            return GPUTarget("hip", self.arch, self.wave_size)
+        return GPUTarget("cuda", int(self.arch[2:]), self.wave_size)
 
     def without_triton(self) -> str | None:
         """Why Triton kernels cannot run here, or None if they can."""

@@ -4,17 +4,6 @@ import pytest
 from transformers import modeling_flash_attention_utils
 from transformers.utils import import_utils
 
-from warpwave.runtime import queues
-
-
-@pytest.fixture
-def on_reference(monkeypatch):
-    """For tests of the translation alone, whose many variants would each compile a kernel."""
-    monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
-    queues.forget()
-    yield
-    queues.forget()
-
 
 @pytest.fixture
 def restored(monkeypatch):

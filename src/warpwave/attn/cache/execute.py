@@ -18,7 +18,7 @@ from warpwave.layers.rows import may_read_values
 from warpwave.runtime import backends, queues
 
 Runner = Callable[[Tensors, Sequence[Tensor], bool], tuple[Tensor, Tensor]]
-_FEW_QUERIES = 32
+FEW_QUERIES = 32
 _SMALL_GATHER = 1 << 27  # elements
 
 
@@ -80,7 +80,7 @@ class _Table:
 def plan_for(problem: CacheProblem, device: torch.device) -> Plan:
     """The decode kernel, or for a long chunk the forward of training. Under `deterministic` the batch has no say."""
     q, k, options = problem.attention.q, problem.attention.k, problem.attention.options
-    decode = q.row <= _FEW_QUERIES or problem.setting.splits is not None
+    decode = q.row <= FEW_QUERIES or problem.setting.splits is not None
     if not options.deterministic:
         units, slots = queues.queue_of(device).target.units, k.batch * k.row
         idle = 2 * q.batch * q.head * -(-q.row // 128) < units and k.row >= 8 * q.row

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import inspect
-import linecache
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from warpwave.attn.mods.writer import Writer
 from warpwave.attn.problem import Problem
 from warpwave.attn.variant import Array, Extent
 from warpwave.runtime.launch import contiguous_strides
+from warpwave.runtime.source import define
 from warpwave.runtime.target import Target
 
 _OF_A_MASK = "b, h, q_idx, kv_idx, tensors, numbers"
@@ -87,8 +87,5 @@ def _jit(name: str, rest: str) -> Any:
     # Triton's disk cache knows a function inside a constexpr by its name alone, so the name is a digest of the code.
     called = inspect.getsource(arithmetic) + inspect.getsource(arithmetic.tanh.fn)
     name += "_" + hashlib.sha256((rest + called).encode()).hexdigest()[:24]
-    source, file = f"def {name}{rest}", f"<warpwave {name}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # Triton reads source.
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "arithmetic": arithmetic}
-    exec(compile(source, file, "exec"), scope)
-    return triton.jit(scope[name])
+    names = {"__name__": __name__, "tl": tl, "arithmetic": arithmetic}
+    return triton.jit(define(name, f"def {name}{rest}", f"<warpwave {name}>", names))

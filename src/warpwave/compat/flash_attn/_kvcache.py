@@ -9,9 +9,9 @@ from warpwave.attn.api import attention
 from warpwave.attn.cache.api import cached_attention
 from warpwave.attn.inputs import Sequences, require_tensor, whole_number
 from warpwave.attn.rotary import Rotary
+from warpwave.compat._tokens import joined
 from warpwave.compat.flash_attn._arguments import Keywords, bounds, scoring
 from warpwave.compat.flash_attn._lse import batched_lse
-from warpwave.compat.flash_attn._tokens import joined
 from warpwave.compat.flash_attn._turning import turned
 
 

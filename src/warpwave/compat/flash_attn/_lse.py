@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpwave.compat._tokens import places
 from warpwave.compat.flash_attn._arguments import Keywords, bounds
-from warpwave.compat.flash_attn._tokens import places
 
 
 def batched_lse(lse: Tensor, keywords: Keywords, kv_lengths: Tensor | int, longest: int) -> Tensor:

@@ -1,19 +1,16 @@
 """Packed queries against a cache of pages: `flash_attn_varlen_func` with `block_table`."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from warpwave.attn.cache.api import cached_attention
+from warpwave.attn.cache.execute import FEW_QUERIES
 from warpwave.attn.checks import first_true
 from warpwave.attn.inputs import Sequences, require_tensor
 from warpwave.attn.problem import INDEX_DTYPES
+from warpwave.compat._tokens import at_row_ends, joined, packed_again
 from warpwave.compat.flash_attn._arguments import Keywords
-from warpwave.compat.flash_attn._tokens import joined, places, rows_from
 from warpwave.layers.rows import may_read_values
-
-_FEW_QUERIES = 32  # For more, `cached_attention` copies the pages too.
 
 
 def check_table(k: Tensor, v: Tensor, block_table: Tensor, cu_seqlens_k: Tensor) -> None:
@@ -47,18 +44,18 @@ def decodes(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> bool:
     """Whether the decode kernel serves the call, and so the pages can be read where they lie."""
     longest = keywords["seqs"].max_length
     learning = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, keywords["sinks"]))
-    few = longest is not None and 0 < longest <= _FEW_QUERIES and len(keywords["seqs"].cu_seqlens) > 1
+    few = longest is not None and 0 < longest <= FEW_QUERIES and len(keywords["seqs"].cu_seqlens) > 1
     return few and not learning and keywords["dropout"] == 0
 
 
 def decode(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, keywords: Keywords) -> tuple[Tensor, Tensor]:
-    """(out, lse). Each sequence's queries go to the end of a batch row, which keeps them on their diagonal."""
+    """(out, lse)."""
     cu_seqlens, count = keywords["seqs"].cu_seqlens, keywords["seqs"].max_length
     if not torch.compiler.is_compiling() and may_read_values(q.device) and cu_seqlens.diff().max() > count:
         raise ValueError(f"max_seqlen_q is {count}, but a sequence has {int(cu_seqlens.diff().max())} queries")
     shared = {name: keywords[name] for name in ("scale", "causal", "window", "softcap", "alibi", "sinks")}
     out, lse = cached_attention(
-        rows_from(q, cu_seqlens[1:] - count, count),
+        at_row_ends(q, cu_seqlens, count),
         k,
         v,
         keywords["kv_seqs"].cu_seqlens.diff(),
@@ -67,11 +64,7 @@ def decode(q: Tensor, k: Tensor, v: Tensor, block_table: Tensor, keywords: Keywo
         return_lse=True,
         **shared,
     )
-    sequence, position = places(cu_seqlens, len(q))
-    row = position + count - cu_seqlens.diff()[sequence]
-    padding, row = (row >= count)[:, None], row.clamp(0, count - 1)
-    out, lse = out[sequence, row], lse[sequence, :, row]
-    return out.masked_fill(padding[..., None], 0), lse.masked_fill(padding, -math.inf).T.contiguous()
+    return packed_again(out, lse, cu_seqlens, len(q))
 
 
 def unpaged(k: Tensor, v: Tensor, block_table: Tensor, kv_seqs: Sequences) -> tuple[Tensor, Tensor, Sequences]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from warpwave.attn.inputs import require_tensor, whole_number
-from warpwave.compat.flash_attn._tokens import places
+from warpwave.compat._tokens import places
 from warpwave.layers.rotary.ops import rotate
 from warpwave.layers.rotary.problem import NO_EXTENTS, Setting, check_tables
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from warpwave.attn.api import indices_of, normalise
 from warpwave.attn.autograd import attend
-from warpwave.attn.dropout import Rate, kept
+from warpwave.attn.chance import Rate
+from warpwave.attn.dropout import kept
 from warpwave.attn.extras import gather
 from warpwave.attn.inputs import Sequences
 from warpwave.attn.problem import Options
+from warpwave.compat._tokens import rows_from
 from warpwave.compat.flash_attn._arguments import Keywords
-from warpwave.compat.flash_attn._tokens import rows_from
 from warpwave.layers.autocast import without_autocast
 
 _ROUNDING = 128  # of the last two axes

@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import hashlib
-import linecache
 from collections.abc import Iterator
 from typing import Any
 
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from warpwave.attn.tiles.variation import Extras
+from warpwave.runtime.source import define
 from warpwave.runtime.target import Target
 
 _ELEMENTS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "int32": "i32", "bool": "u1"}
@@ -47,14 +46,13 @@ def _is_gluon(kernel: Any) -> bool:
 @functools.cache
 def _jit(kernel: Any, source: str) -> Any:
     file = f"<warpwave entry {hashlib.sha256(source.encode()).hexdigest()[:24]}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)  # Triton reads source.
-    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "kernel": kernel, "Extras": Extras}
-    exec(compile(source, file, "exec"), scope)
+    names = {"__name__": __name__, "tl": tl, "kernel": kernel, "Extras": Extras}
+    function = define(kernel.__name__, source, file, names)
     if _is_gluon(kernel):
         from triton.experimental import gluon
 
-        return gluon.jit(scope[kernel.__name__])
-    return triton.jit(scope[kernel.__name__])
+        return gluon.jit(function)
+    return triton.jit(function)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +98,4 @@ class Driverless:
         }
         if _is_gluon(self.kernel):
             from triton.experimental.gluon._runtime import GluonASTSource as source  # type: ignore[no-redef]
-        arch = self.target.arch
-        gpu = GPUTarget("hip", arch, self.target.wave_size) if amd else GPUTarget("cuda", int(arch[2:]), 32)
-        return triton.compile(source(self.kernel, signature, constants, hints), gpu, options)
+        return triton.compile(source(self.kernel, signature, constants, hints), self.target.for_triton(), options)

@@ -33,8 +33,7 @@ def call(
     """The kernel's buffers are `arrays` and then the first results. The last are `arrays[updated]`, in place."""
     if not hasattr(_jaxlib, "TritonKernel"):
         raise NotImplementedError(f"this build of JAX {jax.__version__} cannot launch Triton kernels")
-    if launch.grid > (most := target.most_programs(launch.options.get("num_warps", 4))):
-        raise NotImplementedError(f"this call needs {launch.grid} programs, and {target.arch} takes {most}")
+    launch.check_grid(target)
     new = len(shapes) - len(updated)
     pointers = [Pointer(x.dtype.name, math.prod(x.shape) * x.dtype.itemsize) for x in (*arrays, *shapes[:new])]
     buffers = [boxes[index].descriptor(x) if index in boxes else x for index, x in enumerate(pointers)]

@@ -10,11 +10,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from warpwave.attn.problem import MAX_DIM
 from warpwave.compat.sdpa._dense import scaled_dot_product_attention
 from warpwave.compat.sdpa._overrides import Overrides, warn_of_pytorch
+from warpwave.layers.operands import FLOATS
 
 _OP = torch.ops.aten.scaled_dot_product_attention.default
 # Inference mode skips autograd's keys. Under `torch.func` an autograd.Function has to start above the transforms.
 _KEYS = ("AutogradCPU", "AutogradCUDA", "CPU", "CUDA", "FuncTorchDynamicLayerFrontMode")
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _KNOWN = frozenset((Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor))
 
 
@@ -38,7 +38,7 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | Non
     for x in () if plain else (q, k, v) if mask is None else (q, k, v, mask):
         if type(x) not in _KNOWN and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return f"tensors of type {type(x).__name__}"
-    if q.dtype not in _DTYPES:
+    if q.dtype not in FLOATS:
         return str(q.dtype)
     if q.is_nested or not (q.is_cuda or q.is_cpu):
         return "nested tensors" if q.is_nested else f"tensors on {q.device.type}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpwave.attn.api import attention
 from warpwave.attn.cache.api import cached_attention
 from warpwave.attn.inputs import Sequences
+from warpwave.compat._tokens import at_row_ends, packed_again
 
 _GROUPS_ARE_ASKED_FOR = torch.__version__ >= "2.13"  # In 2.11 there is no `enable_gqa`, and heads are grouped unasked.
 
@@ -98,12 +99,9 @@ def _paged(
         raise ValueError("block_table needs seqused_k, the length of each sequence of keys")
     if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
         raise NotImplementedError("block_table has no gradients; call under torch.no_grad()")
-    ends, tokens = cu_seq_q[1:], q.shape[0]
-    even = tokens == ends.shape[0] * max_q or tokens == 0
-    if even:
-        q = q.unflatten(0, (ends.shape[0], max_q if tokens else 0))
-    else:  # Queries are the last tokens of a cache, so each sequence's go to the end of its row.
-        q = q[(ends[:, None] + torch.arange(-max_q, 0, device=q.device)).clamp(0, tokens - 1)]
+    sequences, tokens = cu_seq_q.shape[0] - 1, q.shape[0]
+    even = tokens == sequences * max_q or tokens == 0
+    q = q.unflatten(0, (sequences, max_q if tokens else 0)) if even else at_row_ends(q, cu_seq_q, max_q)
     out, lse = cached_attention(
         q,
         k,
@@ -119,9 +117,4 @@ def _paged(
     )
     if even:
         return out.flatten(0, 1), lse.transpose(0, 1).flatten(1)
-    token = torch.arange(tokens, device=q.device)
-    row = torch.searchsorted(ends.long(), token, right=True).clamp(max=ends.shape[0] - 1)
-    column = token - ends[row] + max_q
-    padding, column = column >= max_q, column.clamp(0, max_q - 1)
-    out, lse = out[row, column], lse.transpose(0, 1)[:, row, column]
-    return out.masked_fill(padding[:, None, None], 0), lse.masked_fill(padding, -torch.inf)
+    return packed_again(out, lse, cu_seq_q, tokens)

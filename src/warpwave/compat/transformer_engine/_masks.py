@@ -66,14 +66,8 @@ def sequences(side: str, layout: str, x: Tensor, cu_seqlens: Any, offsets: Any, 
 
 def masking(
     kind: MaskType, layout: str, given: Any, seqs: Sequences | None, kv_seqs: Sequences | None, q: Tensor, k: Tensor
-) -> tuple[Sequences | None, Sequences | None, Tensor | KeySpans | None]:
+) -> tuple[Sequences | None, Sequences | None, Tensor | KeySpans]:
     """The sequences of queries and keys, and the mask, once `attention_mask` is taken into account."""
-    if given is None:
-        if kind.name == "arbitrary":
-            raise ValueError("attn_mask_type 'arbitrary' needs attention_mask")
-        if kind.padding and (seqs is None or kv_seqs is None):
-            raise ValueError(f"attn_mask_type {kind.name!r} needs attention_mask, or cu_seqlens_q and cu_seqlens_kv")
-        return seqs, kv_seqs, None
     if kind.name == "no_mask":
         raise ValueError("attention_mask was given with attn_mask_type 'no_mask'; pass None, or use 'arbitrary'")
     if not kind.padding:

@@ -185,8 +185,12 @@ class DotProductAttention(torch.nn.Module):
         if (seqs is None) != (kv_seqs is None):
             raise ValueError("cu_seqlens_q and cu_seqlens_kv go together; give both or neither")
         mask = None
-        if attention_mask is not None or kind.name == "arbitrary" or (kind.padding and seqs is None):
+        if attention_mask is not None:
             seqs, kv_seqs, mask = masking(kind, layout, attention_mask, seqs, kv_seqs, q, k)
+        elif kind.name == "arbitrary":
+            raise ValueError("attn_mask_type 'arbitrary' needs attention_mask")
+        elif kind.padding and seqs is None:
+            raise ValueError(f"attn_mask_type {kind.name!r} needs attention_mask, or cu_seqlens_q and cu_seqlens_kv")
         softcap = self.softcap if softcap is None else softcap
         scale, cap, slopes, finish = self.softmax_scale, None, None, None
         if softcap != 0 or core_attention_bias_type != "no_bias" or not (core_attention_bias is alibi_slopes is None):

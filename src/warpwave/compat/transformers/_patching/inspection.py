@@ -10,8 +10,7 @@ from torch.nn.modules import module as hooks
 
 from warpwave.compat.transformers._patching.swap import stock_class
 from warpwave.layers import eager
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+from warpwave.layers.operands import FLOATS
 
 
 def is_plain(x: Any, *others: Tensor | None) -> bool:

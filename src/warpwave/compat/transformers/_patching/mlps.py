@@ -77,8 +77,7 @@ def recognise(module: Any, tile: Tile, backend: str | None) -> Mlp | None:
         return None
     # Gates from 0.01 to 1000 tell the activations apart, and meet any clamp.
     x = noise(0, 1, 6, 8) * noise(0, 1).new_tensor([0.01, 0.3, 1, 3, 30, 1000])[:, None]
-    made = {name: _Mixer(seed, 2 // len(first)) for seed, name in enumerate((*first, _DOWN), 1)}
-    made[_DOWN] = _Mixer(0, 1)
+    made = {name: _Mixer(seed, 2 // len(first)) for seed, name in enumerate(first, 1)} | {_DOWN: _Mixer(0, 1)}
 
     def stock() -> Any:
         training = {name: copy.deepcopy(twin(x)).train() for name, x in others.items()}  # Dropout must show.

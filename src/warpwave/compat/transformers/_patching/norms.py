@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from warpwave.compat.transformers._patching import inspection
 from warpwave.compat.transformers._patching.inspection import agree, attempt, noise
 from warpwave.compat.transformers._patching.swap import Stock, stock_class, twin
+from warpwave.layers.operands import FLOATS
 from warpwave.layers.rms_norm import reference
 from warpwave.layers.rms_norm.ops import rms_norm
 
@@ -25,12 +26,7 @@ class Norm:
 
     def __call__(self, module: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
         weight = module.weight
-        if (
-            len(args) != 1
-            or kwargs
-            or not inspection.is_plain(args[0], weight)
-            or weight.dtype not in inspection.FLOATS
-        ):
+        if len(args) != 1 or kwargs or not inspection.is_plain(args[0], weight) or weight.dtype not in FLOATS:
             return stock(module, *args, **kwargs)
         dtype = torch.promote_types(args[0].dtype, weight.dtype) if self.widens else args[0].dtype
         return rms_norm(args[0], weight, float(getattr(module, self.eps)), self.offset, dtype, self.backend)

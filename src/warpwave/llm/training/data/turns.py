@@ -6,6 +6,7 @@ would be given for it, up to the token that ends the turn.
 
 import contextlib
 import datetime
+import functools
 import json
 import os
 import re
@@ -124,6 +125,7 @@ def under_headings(chat: Chat, end: str) -> Marked:
     return Marked(text, answers)
 
 
+@functools.lru_cache(maxsize=8)  # It is asked for at each rendering of each conversation.
 def _dated(template: str) -> str:
     """With the date written in. Transformers 5.27 passes a template only plain data, so its clock cannot be swapped."""
     return _ASKS_DATE.sub(lambda call: json.dumps(_TODAY.strftime(call[2])), template)
