@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from warpwave.attn import tuning
+from warpwave.attn.hopper.tuning import HOPPER
 from warpwave.attn.mods.band import as_window
 from warpwave.attn.problem import MAX_ROWS, Problem
 from warpwave.runtime import backends
@@ -68,7 +69,7 @@ def make_plan(
         chosen = (overrides or {}).get("decode", shipped)
         stages = 1 if problem.program.loads_by_score() else chosen.stages
         return Plan(backend, target, {"decode": chosen._replace(stages=stages)}, declined)
-    table = tuning.HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
+    table = HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
     tiles = table.tiles(dim)
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
@@ -77,7 +78,7 @@ def make_plan(
         tiles = {name: (overrides or {}).get(name, shipped) for name, shipped in tiles.items()}
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
         most = 1 if problem.program.loads_by_score() else 2  # Triton fails to fetch ahead what a product decides.
-        for name in tiles.keys() - (tuning.HOPPER.passes if backend == "hopper" else ()):
+        for name in tiles.keys() - (HOPPER.passes if backend == "hopper" else ()):
             tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, most), registers=0)
     return Plan(backend, target, tiles, declined)
 
@@ -110,6 +111,6 @@ def _cannot_serve(problem: Problem, backend: str) -> str | None:
     if problem.dtype == "float32":
         return "it takes float16 and bfloat16, not float32"
     for dim in (problem.q.dim, problem.v.dim):
-        if dim % 8 or dim > max(tuning.HOPPER.by_dim):
-            return f"it takes head dims that are multiples of 8 up to {max(tuning.HOPPER.by_dim)}, not {dim}"
+        if dim % 8 or dim > max(HOPPER.by_dim):
+            return f"it takes head dims that are multiples of 8 up to {max(HOPPER.by_dim)}, not {dim}"
     return None

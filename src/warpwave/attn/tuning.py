@@ -48,14 +48,6 @@ class Table(NamedTuple):
 
 _PORTABLE_PASSES = ("forward", "dq", "dkdv")
 
-HOPPER = Table(
-    "measured on an H100",
-    ("forward", "backward"),
-    {
-        64: (Tiles(128, 128, 8, 3), Tiles(64, 128, 8, 3)),
-        128: (Tiles(128, 128, 8, 2), Tiles(64, 128, 8, 3)),
-    },
-)
 _SM90 = Table(
     "measured on an H100",
     _PORTABLE_PASSES,
