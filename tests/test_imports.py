@@ -1,17 +1,17 @@
 """What importing warpwave costs, what it can do without, and which of its packages may import which."""
 
-import ast
 import os
 import subprocess
 import sys
-from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
+import warpwave as ww
+from tests import import_rules
 from tests.llm.tiny import save_model, sentences
 
 SOURCE = Path(__file__).parent.parent / "src"
-# A package may import only those in later groups.
-LAYERS = [{"cli"}, {"bench"}, {"llm"}, {"compat"}, {"attn", "quant"}, {"layers"}, {"runtime"}]
 
 
 def run_python(code, *arguments, without=(), cwd=None):
@@ -21,20 +21,6 @@ def run_python(code, *arguments, without=(), cwd=None):
     environment |= {"PYTHONPATH": str(SOURCE), "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1"}
     command = [sys.executable, "-c", hide + code, *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd)
-
-
-def imports():
-    """Each (module, name it imports from warpwave), as lists of the parts after "warpwave"."""
-    for path in SOURCE.glob("warpwave/**/*.py"):
-        parts = path.relative_to(SOURCE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            names = []
-            if isinstance(node, ast.Import):
-                names = [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                base = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
-                names = [f"{base}.{alias.name}" for alias in node.names]
-            yield from ((parts[1:], name.split(".")[1:]) for name in names if name.startswith("warpwave."))
 
 
 def test_importing_warpwave_and_listing_its_commands_loads_neither_torch_nor_triton():
@@ -67,13 +53,59 @@ def test_without_the_model_stack_finetune_says_what_to_install(tmp_path):
     assert "pip install '.[models]'" in line
 
 
-def test_imports_point_down_the_layers():
-    depth = {package: index for index, group in enumerate(LAYERS) for package in group}
-    assert {path.parent.name for path in SOURCE.glob("warpwave/*/*.py")} <= depth.keys()
-    across = [(by, of) for by, of in imports() if by[0] in depth and of[0] in depth and by[0] != of[0]]
-    assert across
-    assert [(by, of) for by, of in across if depth[by[0]] >= depth[of[0]]] == []
+@pytest.fixture(scope="module")
+def package():
+    paths = {path.relative_to(SOURCE / "warpwave").as_posix(): path for path in SOURCE.glob("warpwave/**/*.py")}
+    return import_rules.read({name: path.read_text(encoding="utf-8") for name, path in paths.items()})
 
 
-def test_the_gpu_backends_never_import_each_other():
-    assert [(by, of) for by, of in imports() if {*by[1:2], *of[1:2]} == {"hopper", "portable"}] == []
+@pytest.mark.parametrize("rule", import_rules.RULES)
+def test_the_package_keeps_the_rule(package, rule):
+    assert list(rule(package)) == []
+
+
+KERNEL = "@triton.jit\ndef kernel(): ...\n"
+BROKEN = {
+    import_rules.imports_point_down: [
+        {"runtime/a.py": "import warpwave.layers.rows"},
+        {"layers/a.py": "from .. import attn"},
+        {"attn/a.py": "def f():\n    from warpwave.quant import linear"},
+        {"quant/a.py": "if TYPE_CHECKING:\n    from warpwave.attn.plan import Plan"},
+        {"llm/a.py": "importlib.import_module('warpwave.bench.cases')"},
+        {"llm/a.py": "__import__('warpwave.cli')"},
+        {"attn/a.py": "import_module(f'warpwave.{name}.linear')"},
+        {"attn/a.py": "import_module('..llm', __package__)"},
+        {"attn/a.py": "import_module(name)"},
+        {"compat/a.py": "import warpwave as ww\nww.load(name)"},
+        {"quant/a.py": "from warpwave import attention"},
+        {"layers/a.py": "import warpwave\nwarpwave.masks.causal()"},
+        {"parallel.py": "from warpwave.compat import sdpa"},
+        {"unlisted/a.py": ""},
+    ],
+    import_rules.backends_stay_apart: [
+        {"attn/hopper/a.py": "def f():\n    from ..portable import forward"},
+        {"quant/portable/a.py": "import_module(f'warpwave.quant.{backend}.launches')"},
+        {"attn/portable/a.py": "from warpwave.attn.b import c", "attn/b.py": "import warpwave.attn.hopper.forward"},
+    ],
+    import_rules.kernels_and_plans_need_no_torch: [
+        {"layers/a.py": KERNEL + "def launch():\n    import torch"},
+        {"quant/plan.py": "if TYPE_CHECKING:\n    from torch import Tensor"},
+        {"attn/cache/problem.py": "from warpwave.layers.b import c", "layers/b.py": "import torch.nn"},
+        {"attn/hopper/a.py": "", "attn/__init__.py": "import torch"},
+    ],
+    import_rules.top_level_names_are_lazy: [
+        {"__init__.py": "from warpwave.attn.api import attention"},
+        {"compat/__init__.py": "from . import sdpa"},
+    ],
+}
+
+
+@pytest.mark.parametrize(("rule", "files"), [(rule, files) for rule in import_rules.RULES for files in BROKEN[rule]])
+def test_each_rule_notices_when_it_is_broken(rule, files):
+    assert list(rule(import_rules.read(files)))
+
+
+def test_every_top_level_name_loads():
+    assert all(getattr(ww, name).__name__.endswith(name) for name in ww.__all__)
+    assert set(ww.__all__) <= set(dir(ww))
+    assert not hasattr(ww, "absent")

@@ -5,13 +5,12 @@ from torch import Tensor
 
 from warpwave.attn.problem import NO_INDICES, Indices, Options, Problem
 from warpwave.layers.rotary import ops
+from warpwave.layers.rotary.checks import check_tables, fits
 from warpwave.layers.rotary.problem import (
     NO_EXTENTS,
     Setting,
     check_constant,
     check_known_positions,
-    check_tables,
-    fits,
 )
 
 

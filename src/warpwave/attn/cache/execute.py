@@ -13,7 +13,7 @@ from warpwave.attn.cache.checks import check_values
 from warpwave.attn.cache.problem import CacheProblem, Setting, Tensors, validate_cached
 from warpwave.attn.plan import Decode, Plan
 from warpwave.attn.problem import Indices, Options
-from warpwave.layers.rotary.problem import check_tables
+from warpwave.layers.rotary.checks import check_tables
 from warpwave.layers.rows import may_read_values
 from warpwave.runtime import backends, queues
 

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from warpwave.attn.inputs import require_tensor, whole_number
 from warpwave.compat._tokens import places
+from warpwave.layers.rotary.checks import check_tables
 from warpwave.layers.rotary.ops import rotate
-from warpwave.layers.rotary.problem import NO_EXTENTS, Setting, check_tables
+from warpwave.layers.rotary.problem import NO_EXTENTS, Setting
 
 
 def turned(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpwave.layers.layout import axes
-from warpwave.layers.rotary import problem, reference
+from warpwave.layers.rotary import checks, problem, reference
 from warpwave.layers.rotary.problem import NO_EXTENTS, PADDING, Extents, Setting
 from warpwave.layers.rows import may_read_values
 from warpwave.runtime import backends, queues
@@ -36,10 +36,10 @@ def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, set
 
 def validate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> None:
     """Serves fake tensors with symbolic shapes too."""
-    if not problem.fits(q, k, extents, setting.layout):
+    if not checks.fits(q, k, extents, setting.layout):
         shapes = f"q {tuple(q.shape)}, k {tuple(k.shape)}"
         raise ValueError(f"{shapes} and their sequences do not fit each other in layout {setting.layout!r}")
-    problem.check_tables(cos, sin, q.shape[-1], q.device)
+    checks.check_tables(cos, sin, q.shape[-1], q.device)
 
 
 def _prepare(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, extents: Extents, setting: Setting) -> Rotation:
