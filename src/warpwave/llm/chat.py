@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from warpwave.llm import generate
 from warpwave.llm.cache import Holding
@@ -13,6 +13,13 @@ from warpwave.llm.engine import Engine, Request
 from warpwave.llm.generate import Settings
 from warpwave.llm.template import Template
 from warpwave.llm.vocabulary import Vocabulary
+
+
+class _Cut(NamedTuple):
+    """How many messages the model no longer sees. It holds while the conversation begins with those that forced it."""
+
+    count: int = 0
+    forced_by: Sequence[dict[str, str]] = ()
 
 
 class Chat:
@@ -26,7 +33,7 @@ class Chat:
         self.latest: Request | None = None
         self._engine, self._vocabulary, self._holding = engine, vocabulary, Holding()
         self._template = Template(vocabulary, template, self.messages)
-        self._left_out: list[dict[str, str]] = []
+        self._cut = _Cut()
 
     def reply(self, message: str, **settings: Any) -> str:
         """Takes the settings of `generate`."""
@@ -35,14 +42,19 @@ class Chat:
     def stream(self, message: str, **settings: Any) -> Generator[str, None, None]:
         """The reply in pieces. If it is broken off, what has come stays in the conversation."""
         chosen = self._settings(settings)
-        request = generate.request_of(self._engine, self._prompt(message, chosen.max_new_tokens), chosen)
+        asked = {"role": "user", "content": message}
+        prompt, cut = self._prompt(asked, chosen.max_new_tokens)
+        request = generate.request_of(self._engine, prompt, chosen)
         request.holding, request.keeps_pages = self._holding, True
-        return self._pieces({"role": "user", "content": message}, request, chosen)
+        return self._pieces(asked, cut, request, chosen)
 
     def alternatives(self, messages: Sequence[str], **settings: Any) -> list[str]:
         """The reply that each would get as the next message, as one batch. The conversation stays as it is."""
-        chosen = self._settings(settings)
-        prompts = [self._prompt(message, chosen.max_new_tokens) for message in messages]
+        if isinstance(messages, str):
+            raise TypeError("alternatives takes a list of messages, not one string")
+        chosen, prompts = self._settings(settings), []
+        for message in messages:  # Before Python 3.12 a comprehension would take the blame for a warning.
+            prompts.append(self._prompt({"role": "user", "content": message}, chosen.max_new_tokens)[0])
         return [text.lstrip(" ") for text, _ in generate.batch(self._engine, self._vocabulary, prompts, chosen)]
 
     def _settings(self, given: Mapping[str, Any]) -> Settings:
@@ -50,10 +62,12 @@ class Chat:
         ids = self._template.stop_tokens if given.get("stop_tokens") is None else chosen.stop_tokens
         return dataclasses.replace(chosen, stop=[*chosen.stop, *self._template.stop], stop_tokens=ids)
 
-    def _pieces(self, asked: dict[str, str], request: Request, settings: Settings) -> Generator[str, None, None]:
+    def _pieces(
+        self, asked: dict[str, str], cut: _Cut, request: Request, settings: Settings
+    ) -> Generator[str, None, None]:
         if self.latest is not None:  # Its stream may have been left open.
             self.latest.ended = True
-        self.latest, answer = request, {"role": "assistant", "content": ""}
+        self.latest, self._cut, answer = request, cut, {"role": "assistant", "content": ""}
         with contextlib.closing(generate.complete(self._engine, self._vocabulary, [request], settings)) as pieces:
             for _, piece in pieces:
                 if not answer["content"] and (piece := piece.lstrip(" ")):
@@ -64,24 +78,24 @@ class Chat:
         if not answer["content"] and self.latest is request:
             self.messages += [asked, answer]
 
-    def _prompt(self, message: str, reply_tokens: int) -> list[int]:
+    def _prompt(self, asked: dict[str, str], reply_tokens: int) -> tuple[list[int], _Cut]:
         """When the context is full the oldest turns are left out, enough of them for the prefix to serve a while."""
-        self._check(message)
+        self._check(asked["content"])
         context, tokens_of = self._engine.context, self._template.tokens
         system = [first for first in self.messages[:1] if first["role"] == "system"]
-        turns = [*self.messages[len(system) :], {"role": "user", "content": message}]
-        first = len(self._left_out) if turns[:-1][: len(self._left_out)] == self._left_out else 0
-        tokens = tokens_of(system + turns[first:])
-        starts = [i for i in range(first + 1, len(turns)) if turns[i]["role"] == "user"]
+        turns = [*self.messages[len(system) :], asked]
+        holds = turns[:-1][: len(self._cut.forced_by)] == self._cut.forced_by
+        cut = self._cut if holds else _Cut()
+        tokens = tokens_of(system + turns[cut.count :])
+        starts = [i for i in range(cut.count + 1, len(turns)) if turns[i]["role"] == "user"]
         if len(tokens) + max(min(reply_tokens, context // 4), 1) <= context or not starts:
-            return tokens
+            return tokens, cut
         fitting = bisect.bisect_left(starts[:-1], True, key=lambda i: len(tokens_of(system + turns[i:])) <= context / 2)
         first = starts[fitting]
         if len(tokens := tokens_of(system + turns[first:])) < context:
-            self._left_out = turns[:first]
             room = generate.room(self._engine)
             warnings.warn(f"the first {first} messages are left out, to fit {room}", stacklevel=3)
-        return tokens
+        return tokens, _Cut(first, turns)
 
     def _check(self, message: str) -> None:
         if not isinstance(message, str):

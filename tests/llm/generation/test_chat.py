@@ -81,6 +81,47 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_message(save
     assert chat.reply("anew", **GREEDY) == answer(saved.twin, SYSTEM + turns("anew"), 6)
 
 
+def nearly_full(saved, device):
+    """A chat with room for a short message, and none for a long one."""
+    chat = talkers.load(saved.folder, device, context=128, cache_tokens=256).chat()
+    chat.messages += turns("a" * 30, "b" * 20, "c" * 20, "d" * 10)
+    return chat
+
+
+def take_back(chat, message):
+    chat.reply(message, **GREEDY)
+    del chat.messages[-2:]
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        pytest.param(lambda chat, message: chat.alternatives([message], **GREEDY), id="an alternative"),
+        pytest.param(lambda chat, message: chat.stream(message, **GREEDY), id="a stream that is never read"),
+        pytest.param(take_back, id="a turn that is taken back"),
+    ],
+)
+def test_a_long_message_that_does_not_stay_hides_no_turn_from_the_next(saved, device, attempt):
+    chat = nearly_full(saved, device)
+    with pytest.warns(UserWarning, match="the first 4 messages are left out"):
+        attempt(chat, "x" * 35)
+    assert len(chat.messages) == 4
+    assert chat.reply("so", **GREEDY) == answer(saved.twin, chat.messages[:-1], 6)
+    assert "a" * 30 in bytes(token for token in chat.latest.tokens if token < 256).decode()
+
+
+def test_each_alternative_is_the_reply_that_it_would_get_alone(saved, device):
+    chat, messages = nearly_full(saved, device), ["x" * 35, "so"]
+    wanted = [
+        answer(saved.twin, chat.messages[first:] + turns(x), 6) for first, x in zip((4, 0), messages, strict=True)
+    ]
+    with pytest.warns(UserWarning, match="left out") as caught:
+        assert chat.alternatives(messages, **GREEDY) == wanted
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(TypeError, match="takes a list of messages"):
+        chat.alternatives("so")
+
+
 @pytest.mark.parametrize("length", [300, 2**24])
 def test_a_message_past_the_context_is_refused_and_costs_nothing(saved, model, length):
     chat = model.chat()
