@@ -226,6 +226,24 @@ def test_saving_leaves_the_users_other_files_alone(train, tmp_path):
     assert json.loads(saved["adapter_config.json"])["r"] == 2
 
 
+@pytest.mark.parametrize("vocabulary", ["tokenizer.json", "vocab.txt"])
+def test_a_model_saved_on_windows_trains_the_same_and_is_left_as_it_was(train, llama, tmp_path, vocabulary):
+    model = shutil.copytree(llama, tmp_path / "model")
+    if vocabulary == "vocab.txt":  # As the Chinese GPT-2s have it, with the class named in the model's config.
+        words = ["the", "[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", "cat", "dog", "sees", "likes", "."]
+        (model / "tokenizer.json").unlink()
+        (model / vocabulary).write_text("\n".join(words))
+        (model / "tokenizer_config.json").write_text('{"do_lower_case": true}')
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"tokenizer_class": "BertTokenizer"}))
+    wanted = train(model, steps=1)
+    for path in [*model.glob("*.json"), *model.glob("*.txt")]:
+        path.write_bytes(path.read_bytes().decode().replace("\n", "\r\n").encode("utf-8-sig"))
+    files = contents(model)
+    assert train(model, steps=1).loss_before == wanted.loss_before
+    assert contents(model) == files
+
+
 def test_an_interrupted_run_leaves_the_earlier_adapter_intact(train, monkeypatch):
     output = train(steps=1).output
     earlier = contents(output)

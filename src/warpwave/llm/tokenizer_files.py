@@ -12,8 +12,12 @@ from warpwave.llm.sources import explained
 from warpwave.quant.formats.folder import Folder, typed
 
 _WHOLE, _SENTENCEPIECE, _SETTINGS = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
-_VOCABULARIES = {_WHOLE: (), _SENTENCEPIECE: (), "vocab.json": ("merges.txt",)}  # the best first, with what each needs
+# These do not say how they are to be read, so the class may be named in the model's config.
+_BARE = ("vocab.txt", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model")
+# The best first, with what each needs.
+VOCABULARIES = {_WHOLE: (), _SENTENCEPIECE: (), "vocab.json": ("merges.txt",), **dict.fromkeys(_BARE, ())}
 _SMALL = (_SETTINGS, "special_tokens_map.json", "added_tokens.json")
+_COMPANIONS = ("emoji.json", "bpe.codes")  # of some families' vocab.txt
 _TEMPLATE = "chat_template.jinja"
 _SWITCHES = (
     *("add_bos_token", "add_eos_token", "add_prefix_space", "legacy", "split_special_tokens"),
@@ -23,18 +27,20 @@ _SWITCHES = (
 
 def read(folder: Folder, family: str) -> Any:
     """Transformers reads plain UTF-8 alone, so it is given clean copies. None of them can hold code."""
-    chief = next((name for name in _VOCABULARIES if name in folder.names), None)
+    chief = next((name for name in VOCABULARIES if name in folder.names), None)
     if chief is None:
-        raise ValueError(f"{folder.place} has no tokenizer: none of {', '.join(_VOCABULARIES)} is there")
-    if missing := set(_VOCABULARIES[chief]) - folder.names:
+        raise ValueError(f"{folder.place} has no tokenizer: none of {', '.join(VOCABULARIES)} is there")
+    if missing := set(VOCABULARIES[chief]) - folder.names:
         raise ValueError(f"{folder.path(min(missing))} is missing, and {chief} is of no use without it")
     files: dict[str, Any] = {}
-    for name in folder.names.intersection([chief, *_VOCABULARIES[chief], *_SMALL, _TEMPLATE]):
+    for name in folder.names.intersection([chief, *VOCABULARIES[chief], *_SMALL, *_COMPANIONS, _TEMPLATE]):
         with explained(f"cannot read {folder.path(name)}"):
             files[name] = _content(name, folder.fetch(name).read_bytes())
     files[_SETTINGS] = _corrected(files.get(_SETTINGS, {}), chief, files[chief])
     # With no version here, every large vocabulary gets a warning that is meant for one of Mistral's.
     files["config.json"] = {"model_type": "llama" if chief == _SENTENCEPIECE else family, "transformers_version": "5.0"}
+    if chief in _BARE and "config.json" in folder.names:
+        files["config.json"]["tokenizer_class"] = folder.read_json("config.json").get("tokenizer_class")
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in files.items():
             Path(scratch, name).write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
@@ -50,7 +56,7 @@ def read(folder: Folder, family: str) -> Any:
 def _content(name: str, data: bytes) -> bytes | dict[str, Any]:
     if data.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
-    if name == _SENTENCEPIECE:
+    if name.endswith(".model"):
         _check_sentencepiece(data)
         return data
     text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")

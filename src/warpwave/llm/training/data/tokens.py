@@ -27,9 +27,9 @@ class Encoder:
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def _load(self) -> Any:
-        if not self._folder.names.isdisjoint(("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not self._folder.names.isdisjoint(tokenizer_files.VOCABULARIES):
             return tokenizer_files.read(self._folder, self._config.get("model_type", ""))
-        with explained(f"cannot load the tokenizer of {self.source}"):  # Its files may have a family's own names.
+        with explained(f"cannot load the tokenizer of {self.source}"):  # Its files may have yet other names.
             tokenizer: Any = AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
         # With no files to read, Transformers makes a tokenizer that knows only its special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
