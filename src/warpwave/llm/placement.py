@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from warpwave.llm import container
+
 GIB = 2**30
 Split = str | float | Sequence[float | tuple[str | torch.device, float]] | Mapping[Any, float]
 _SAVINGS = "To need less, lower the context, use a float8 cache, or split the model over more devices"
@@ -107,7 +109,7 @@ def device_of(name: torch.device | str | int) -> torch.device:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        return min([psutil.virtual_memory().available, *container.rooms()])
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
