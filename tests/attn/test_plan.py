@@ -34,7 +34,7 @@ def plan(target, best=None, *, q_len=33, dims=(64, 64), dtype=torch.float16, **o
         (H100, {"dtype": torch.float32}, "portable", "not float32"),
         (H100, {"dims": (192, 128)}, "portable", "up to 128, not 192"),
         (H100, {"dims": (512, 512)}, "portable", "up to 128, not 512"),
-        (gpu("sm90", (3, 9)), {}, "portable", "not 3.9"),
+        (gpu("sm90", (4, 0)), {}, "portable", "not 4.0"),
         (gpu("sm89"), {}, "portable", "not sm89"),
         (gpu("gfx1100"), {}, "portable", "not gfx1100"),
         (gpu("gfx942"), {}, "portable", "not gfx942"),

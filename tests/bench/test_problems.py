@@ -50,7 +50,7 @@ def test_a_sound_machine_has_none(setup):
         (machine("sm75"), ["sm75", "reference"]),
         (machine("sm86", (3, 5)), ["3.5", "3.6 or later"]),
         (machine("sm86", None), ["not installed"]),
-        (machine("sm90", (3, 9)), ["hopper", "3.8 or older"]),
+        (machine("sm90", (4, 0)), ["hopper", "3.9 or older"]),
         (machine("sm86", gpus=(gpu("sm86", interpreted=True),)), ["TRITON_INTERPRET"]),
         (machine("sm86", can_build=False), ["Python.h"]),
         (machine("sm86", gpus=()), ["driver"]),

@@ -1,4 +1,4 @@
-"""A card that Triton cannot serve runs everything on `reference`, and is told why once."""
+"""A card that its best backend cannot serve runs on the next, and is told why once."""
 
 import contextlib
 import warnings
@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import warpwave as ww
-from warpwave.runtime import backends, queues
+from tests.quant.layers import random_layer
+from warpwave.runtime import backends, queues, versions
 from warpwave.runtime.target import Target
 
 REASONS = {
@@ -27,19 +28,27 @@ REASONS = {
 
 
 class Card:
-    def __init__(self, arch, triton):
-        self.target = Target("amd" if arch.startswith("gfx") else "nvidia", arch, "the card", triton=triton)
+    """With a list of `kernels` it notes their modules there. Without, it expects none."""
+
+    def __init__(self, arch, triton, kernels):
+        self.target = Target("amd" if arch.startswith("gfx") else "nvidia", arch, "the card", 132, triton=triton)
+        self.kernels = kernels
+
+    def stream(self):
+        return 0
 
     def bind(self, launch):
-        pytest.fail(f"{launch.kernel} was launched")
+        assert self.kernels is not None, f"{launch.kernel} was launched"
+        return lambda *_: self.kernels.append(launch.kernel.fn.__module__)
 
 
 @contextlib.contextmanager
-def on(arch, triton=(3, 6)):
+def on(arch, triton=(3, 6), kernels=None):
     """CPU tensors stand for the card's. Yields a list that is filled with our warnings at the end."""
     backends.warn_once.cache_clear()
     said = []
-    with queues.standing_in(torch.device("cpu"), Card(arch, triton)), warnings.catch_warnings(record=True) as warned:
+    card = Card(arch, triton, kernels)
+    with queues.standing_in(torch.device("cpu"), card), warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         yield said
     said += [str(w.message) for w in warned if "warpwave" in str(w.message)]
@@ -94,6 +103,38 @@ def test_naming_a_backend_never_warns(op):
         op(backend="reference")
         with pytest.raises(NotImplementedError, match="does not compile for gfx906"):
             op(backend="portable")
+    assert said == []
+
+
+TOO_NEW = (versions.NEWEST_WITH_HOPPER[0], versions.NEWEST_WITH_HOPPER[1] + 1)
+
+
+def hoppers_ops(backend=None):
+    for length in (40, 50):
+        x = torch.zeros(1, length, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+        ww.attention(x, x, x, backend=backend).sum().backward()
+    random_layer(128, 64, backend=backend).layer(torch.zeros(4, 128, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("ceiling", ["", "hopper"])
+def test_on_a_triton_too_new_for_hopper_portable_takes_over_with_one_warning(monkeypatch, ceiling):
+    monkeypatch.setenv("WARPWAVE_BACKEND", ceiling)
+    with on("sm90", TOO_NEW, kernels := []) as said:
+        hoppers_ops()
+    (message,) = said
+    assert f"portable backend on the card, not hopper: it needs Triton {TOO_NEW[0]}.{TOO_NEW[1] - 1} or" in message
+    assert {"warpwave.attn.portable.forward", "warpwave.quant.portable.kernels"} <= set(kernels)
+    assert not [name for name in kernels if "hopper" in name]
+
+
+@pytest.mark.parametrize(
+    ("arch", "ceiling", "backend"), [("sm90", "portable", None), ("sm90", "", "portable"), ("sm89", "", None)]
+)
+def test_a_new_triton_gives_no_warning_where_hopper_would_not_have_run(monkeypatch, arch, ceiling, backend):
+    monkeypatch.setenv("WARPWAVE_BACKEND", ceiling)
+    with on(arch, TOO_NEW, kernels := []) as said:
+        hoppers_ops(backend)
+    assert kernels
     assert said == []
 
 

@@ -74,8 +74,7 @@ def plan_for(problem: Problem, device: torch.device, decode: Decode | None = Non
 
 
 def warn_if_fallen_back(plan: Plan, options: Options) -> None:
-    if plan.backend == "reference" and "reference" not in (options.backend, backends.best_allowed()):
-        backends.warn_of_reference(plan.target, plan.declined["portable"])
+    backends.warn_if_fallen_back(plan.backend, plan.target, plan.declined, options.backend, backends.best_allowed())
 
 
 def array(x: Tensor) -> Array:

@@ -84,8 +84,7 @@ def _prepare(
     adds = onto is not None
     problem = problem_of(x, packed, transposed)
     plan = plan_of(problem, x.device, backend)
-    if plan.backend == "reference" and "reference" not in (backend, backends.best_allowed()):
-        backends.warn_of_reference(plan.target, plan.declined["portable"])
+    backends.warn_if_fallen_back(plan.backend, plan.target, plan.declined, backend, backends.best_allowed())
     if plan.backend == "reference" or not (x.numel() and packed.words.numel()):  # Or nothing to launch on.
         product: Product = functools.partial(_reference, transposed)
     else:

@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from warpwave.runtime import versions
@@ -60,11 +60,14 @@ def _absent(backend: str, target: Target) -> str | None:
         return f"it needs an H100 or H200 (sm90), not {'the interpreter' if target.interpreted else target.arch}"
     if reason := target.without_triton():
         return reason
-    assert target.triton is not None
-    if backend == "hopper" and target.triton > versions.NEWEST_WITH_HOPPER:
-        newest = versions.dotted(versions.NEWEST_WITH_HOPPER)
-        return f"it needs Triton {newest} or older, not {versions.dotted(target.triton)}"
-    return None
+    return _too_new_for_hopper(target) if backend == "hopper" else None
+
+
+def _too_new_for_hopper(target: Target) -> str | None:
+    if target.triton is None or target.triton <= versions.NEWEST_WITH_HOPPER:
+        return None
+    newest = versions.dotted(versions.NEWEST_WITH_HOPPER)
+    return f"it needs Triton {newest} or older, not {versions.dotted(target.triton)}"
 
 
 def _not_wanted(backend: str, requested: str | None, allowed: str | None, target: Target) -> str | None:
@@ -85,12 +88,24 @@ def runs_kernels(requested: str | None, target: Target) -> bool:
     if reason and requested:
         raise NotImplementedError(f"backend {requested!r} cannot run this call: {reason}")
     if reason:
-        warn_of_reference(target, reason)
+        _warn_of_reference(target, reason)
     return not reason
 
 
-def warn_of_reference(target: Target, reason: str) -> None:
-    """Say that a GPU has fallen to plain PyTorch: once for each reason, whichever op meets it first."""
+def warn_if_fallen_back(backend: str, target: Target, declined: Mapping[str, str], *asked: str | None) -> None:
+    """Say that a GPU runs `backend` for want of a faster one: once for each reason, whichever op meets it first.
+
+    `asked` are the backends that the user named, in the call or in the environment.
+    """
+    if backend in asked:
+        return
+    if backend == "reference":
+        _warn_of_reference(target, declined["portable"])
+    elif backend == "portable" and declined["hopper"] == _too_new_for_hopper(target):
+        warn_once(f"warpwave is using its portable backend on {target.name}, not hopper: {declined['hopper']}")
+
+
+def _warn_of_reference(target: Target, reason: str) -> None:
     if target.arch not in ("cpu", "meta"):
         warn_once(f"warpwave is using its slow reference backend on {target.name}: {reason}")
 

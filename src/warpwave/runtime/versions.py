@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 OLDEST = (3, 6)
-NEWEST_WITH_HOPPER = (3, 8)
+NEWEST_WITH_HOPPER = (3, 9)
 """Gluon is experimental and changes between releases; this is the last one our Gluon kernels compile on."""
 FIRST_WITH_GFX906 = (3, 8)
 FIRST_WITHOUT_RDNA2 = (3, 9)

@@ -22,6 +22,7 @@ from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 from warpwave.runtime import pipeline
 from warpwave.runtime.pipeline import GROUP_ROWS, Cursor
+from warpwave.runtime.renamed import async_load
 
 DQ_COLUMNS = gl.constexpr(64)
 """dq is made in pieces this wide, which is all that its warpgroup has registers for."""
@@ -145,8 +146,8 @@ def _load_statistics(
     """Not by TMA, since a sequence may start at any alignment. Queries past its end get zeros, and so add nothing."""
     row = gl.arange(0, GROUP_ROWS, gl.BlockedLayout([1], [32], [1], [0]))
     pairs = statistics + 2 * (sequence.statistics_offset(tile, head, sizes) + first) + 2 * row
-    async_copy.async_copy_global_to_shared(shared.lse_log2.index(at.slot), pairs, row < tile.q_len - first)
-    async_copy.async_copy_global_to_shared(shared.delta.index(at.slot), pairs + 1, row < tile.q_len - first)
+    async_load(shared.lse_log2.index(at.slot), pairs, row < tile.q_len - first)
+    async_load(shared.delta.index(at.slot), pairs + 1, row < tile.q_len - first)
     async_copy.mbarrier_arrive(shared.q_ring.full.index(at.slot))
 
 

@@ -11,17 +11,16 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from warpwave.attn.operands import Strides
 from warpwave.attn.problem import Axes
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.runtime.launch import Box
 from warpwave.runtime.pipeline import Cursor, Ring
+from warpwave.runtime.renamed import reinterpret, tma_add, tma_load, tma_store
 
 FAR = gl.constexpr(2**30)
 
@@ -80,7 +79,7 @@ def keys_of(tile: Tile, head: gl.tensor) -> Source:
 def load(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, ring: Ring, at: Cursor) -> None:
     """Start to copy a block from position `first`. Columns past the head dim are zeros too."""
     corner, full = _corner(tensor, source, first, 0), ring.full.index(at.slot)
-    tma.async_copy_global_to_shared(tensor.descriptor, corner, full, _as_block(buffer, tensor.descriptor))
+    tma_load(tensor.descriptor, corner, full, _as_block(buffer, tensor.descriptor))
 
 
 @gluon.jit
@@ -89,7 +88,7 @@ def store(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x
     buffer.store(x.to(buffer.dtype))
     fence_async_shared()
     corner = _corner(tensor, source, first, 0)
-    tma.async_copy_shared_to_global(tensor.descriptor, corner, _as_block(buffer, tensor.descriptor))
+    tma_store(tensor.descriptor, corner, _as_block(buffer, tensor.descriptor))
 
 
 @gluon.jit
@@ -97,7 +96,7 @@ def add(tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor, buf
     """Like `store`, but adds atomically."""
     buffer.store(x)
     fence_async_shared()
-    _tma_add(tensor.descriptor, _corner(tensor, source, first, column), _as_block(buffer, tensor.descriptor))
+    tma_add(tensor.descriptor, _corner(tensor, source, first, column), _as_block(buffer, tensor.descriptor))
 
 
 @gluon.jit
@@ -108,11 +107,4 @@ def _corner(tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor)
 
 @gluon.jit
 def _as_block(buffer: gl.tensor, descriptor: gl.tensor) -> gl.tensor:
-    return buffer._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
-
-
-@builtin
-def _tma_add(tensor: Any, corner: Any, buffer: Any, _semantic: Any = None) -> None:
-    """Triton has the op, but no public name for it before 3.8."""
-    corner = _semantic._convert_to_ir_values(corner, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tensor.handle, corner, buffer.handle)
+    return reinterpret(buffer, descriptor.dtype, descriptor.block_shape, descriptor.layout)

@@ -68,6 +68,5 @@ def _plan(setting: Setting, problem: Problem) -> Plan:
     plan = make_plan(problem, target, allowed, tuned_tiles(problem, target))
     if plan.backend == "reference" and fused:
         raise NotImplementedError(f"implementation='cudnn' asks for a fused kernel, but {plan.declined['portable']}")
-    if plan.backend == "reference" and "reference" not in (setting.implementation, allowed):
-        backends.warn_of_reference(target, plan.declined["portable"])
+    backends.warn_if_fallen_back(plan.backend, target, plan.declined, setting.implementation, allowed)
     return plan

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warpwave.quant.shared import codes, work
 from warpwave.quant.shared.operands import Sizes
 from warpwave.runtime import pipeline
 from warpwave.runtime.pipeline import Cursor, Ring
+from warpwave.runtime.renamed import reinterpret, tma_load
 
 
 class Stages(NamedTuple):
@@ -76,7 +77,7 @@ def _load(x: gl.tensor, words: gl.tensor, pairs: gl.tensor, stages: Stages, size
                 pipeline.acquire(stages.ring, at)
                 _load_weights(words, pairs, tile.output, block, stages, at, SPEC)
             full = stages.ring.full.index(at.slot)
-            tma.async_copy_global_to_shared(x, [tile.row, block * 128], full, stages.x.index(at.slot))
+            tma_load(x, [tile.row, block * 128], full, stages.x.index(at.slot))
             at = pipeline.advance(stages.ring, at)
     gdc_launch_dependents()  # The next launch's requests keep memory busy from here.
 
@@ -95,11 +96,11 @@ def _load_weights(
     GROUPS: gl.constexpr = 4 // codes.run_of(SPEC.group_size)
     pipeline.expect(stages.ring, at, SPEC.rows * 256 + SPEC.outputs * (64 + 4 * GROUPS))
     full = stages.ring.full.index(at.slot)
-    tma.async_copy_global_to_shared(words, [output // 16, block * 16, 0], full, stages.words.index(at.slot))
+    tma_load(words, [output // 16, block * 16, 0], full, stages.words.index(at.slot))
     for i in gl.static_range(GROUPS):
         group = (block * 128 + i * (128 // GROUPS)) // SPEC.group_size
         buffer = stages.pairs.index(at.slot * GROUPS + i)
-        tma.async_copy_global_to_shared(pairs, [output // 16, group * 16], full, buffer)
+        tma_load(pairs, [output // 16, group * 16], full, buffer)
 
 
 @gluon.jit
@@ -154,7 +155,7 @@ def _unpacked(stages: Stages, at: Cursor, PART: gl.constexpr, LATE: gl.constexpr
     RUN: gl.constexpr = codes.run_of(SPEC.group_size)
     PARTS: gl.constexpr = SPEC.outputs // 64
     DTYPE: gl.constexpr = stages.x.dtype
-    parts = stages.words._reinterpret(gl.int16, [SPEC.stages * PARTS, 64, 32], gl.NVMMASharedLayout(64, 16))
+    parts = reinterpret(stages.words, gl.int16, [SPEC.stages * PARTS, 64, 32], gl.NVMMASharedLayout(64, 16))
     lanes, planes = parts.index(at.slot * PARTS + PART).load(LEFT), ()
     for plane in gl.static_range(4):
         if plane % RUN == 0:
@@ -169,7 +170,7 @@ def _pairs(stages: Stages, slot: gl.tensor, PART: gl.constexpr, LAYOUT: gl.const
     """[64, 1]."""
     PARTS: gl.constexpr = SPEC.outputs // 64
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    parts = stages.pairs._reinterpret(gl.int32, [stages.pairs.shape[0] * PARTS, 64], PLAIN)
+    parts = reinterpret(stages.pairs, gl.int32, [stages.pairs.shape[0] * PARTS, 64], PLAIN)
     return parts.index(slot * PARTS + PART).load(gl.SliceLayout(1, LAYOUT))[:, None]
 
 

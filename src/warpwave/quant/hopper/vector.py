@@ -16,6 +16,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from warpwave.quant.shared import codes, work
 from warpwave.quant.shared.operands import Sizes
+from warpwave.runtime.renamed import async_load, reinterpret
 
 _SLOTS = gl.constexpr(7)
 """Only `SPEC.stages` are used. With the rest, a program takes over half of a multiprocessor's shared memory.
@@ -66,7 +67,7 @@ def hopper_quant_vector(
     if order is not None:
         values = values.gather(source, 0)
     whole = gl.allocate_shared_memory(values.dtype, [SPEC.width], _plain(1), values)
-    row = whole._reinterpret(values.dtype, [SPEC.width // (SPEC.depth * 128), SPEC.depth, 128], _plain(2))
+    row = reinterpret(whole, values.dtype, [SPEC.width // (SPEC.depth * 128), SPEC.depth, 128], _plain(2))
 
     ACROSS: gl.constexpr = gl.BlockedLayout([SPEC.depth // 8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
     slot = 0
@@ -102,7 +103,7 @@ def _request(
         output = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, LANES)))[None, :][:, :, None]
         lane = gl.arange(0, 32, gl.SliceLayout(0, gl.SliceLayout(1, LANES)))[None, :][:, None, :]
         first = words.to(gl.pointer_type(gl.int16)) + (strip * sizes.blocks + place.block) * 512
-        async_copy.async_copy_global_to_shared(
+        async_load(
             ring.lanes.index(slot),
             first + (deep * 512 + output * 32 + lane),
             mask=deep < sizes.blocks - place.block,
@@ -112,7 +113,7 @@ def _request(
         within = gl.arange(0, 16, gl.SliceLayout(0, PAIRS))[None, :]
         for i in gl.static_range(4 // RUN):
             group = block * (4 // RUN) + i if SPEC.group_size <= 128 else block // (SPEC.group_size // 128)
-            async_copy.async_copy_global_to_shared(
+            async_load(
                 ring.pairs.index(slot * (4 // RUN) + i),
                 pairs + strip * sizes.groups * 16 + (group * 16 + within),
                 mask=block < sizes.blocks,
