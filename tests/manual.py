@@ -6,13 +6,23 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
+def read_page(name):
+    return (ROOT / ("README.md" if name == "README" else f"docs/{name}.md")).read_text(encoding="utf-8")
+
+
 def section_of(page, heading):
-    return (ROOT / f"docs/{page}.md").read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return read_page(page).split(f"\n## {heading}\n")[1].split("\n## ")[0]
+
+
+def blocks_in(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
 def run_examples(text):
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+    """In order, and sharing their names, which are returned."""
+    names, examples = {}, blocks_in(text, "python")
+    assert examples
+    for example in examples:
         exec(example, names)
         assert "out" not in names or names["out"].isfinite().all()
     return names

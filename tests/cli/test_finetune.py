@@ -10,6 +10,7 @@ import pytest
 
 from tests.llm.tiny import save_model, sentences
 from tests.llm.training.runs import unplotted
+from tests.manual import section_of
 from warpwave.cli.main import main
 from warpwave.llm.settings import Settings
 from warpwave.llm.training import demo
@@ -51,8 +52,7 @@ def test_every_setting_has_a_flag_and_the_manual_lists_just_those(model):
     settings = Settings(9, 8, 2, 1.0, 3, 4, "sdpa", True, 5, "cosine", 6, False, True, "fsdp", 7, True)
     assert finetune.call_args.args == (model, Path("data.jsonl"), "adapter", settings)
     assert all(value != getattr(Settings(), name) for name, value in vars(settings).items())
-    page = (Path(__file__).parents[2] / "docs/finetune.md").read_text()
-    listed = re.findall(r"^\| `(--[a-z-]+)[^`]*` \|", page.split("## Options")[1].split("\n## ")[0], re.MULTILINE)
+    listed = re.findall(r"^\| `(--[a-z-]+)[^`]*` \|", section_of("finetune", "Options"), re.MULTILINE)
     assert sorted(listed) == sorted(["--output", *re.findall(r"--[a-z-]+", flags)])
 
 

@@ -3,7 +3,6 @@ import dataclasses
 import io
 import json
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -17,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.llm.tiny import save_model, sentences
 from tests.llm.training.runs import unplotted
+from tests.manual import blocks_in, read_page
 from warpwave.llm.finetune import finetune
 from warpwave.llm.settings import Settings
 from warpwave.llm.training import adapter, curve, pretrained
@@ -191,8 +191,8 @@ def test_an_offload_that_cannot_be_made_is_reported_even_with_no_patch(train):
 
 
 def test_the_examples_in_the_manual_run(llama, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/finetune.md").read_text()
-    loading, training = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    page = read_page("finetune")
+    loading, training = blocks_in(page, "python")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # PEFT asks the Hub for a tokenizer that the folder lacks.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -1,13 +1,11 @@
 """LoRA on quantised layers."""
 
-from pathlib import Path
-
 import pytest
 import torch
 import transformers as hf
 
 from tests.compat.quantised.tiny import assert_same, config_of, ids, load, save
-from tests.test_manual import run_examples
+from tests.manual import read_page, run_examples
 
 peft = pytest.importorskip("peft")
 
@@ -96,7 +94,7 @@ def test_merging_is_refused_and_unloading_gives_the_base_back(tmp_path, format, 
 
 def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
     twin = save(tmp_path / "my-4bit-model", "awq")
-    page = (Path(__file__).parents[3] / "docs/checkpoints.md").read_text()
+    page = read_page("checkpoints")
     monkeypatch.chdir(tmp_path)
     run_examples(page.replace('device_map="auto"', 'device_map="auto", dtype="float32"'))
     assert_same(load("my-copy"), twin)

@@ -1,12 +1,11 @@
 import contextlib
 import inspect
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.compat.transformer_engine.cases import Case, assert_right, build
+from tests.manual import run_examples, section_of
 from warpwave.attn import api
 from warpwave.compat.transformer_engine import DotProductAttention, _scores
 
@@ -31,10 +30,7 @@ def test_the_parameters_are_in_the_order_of_release_2_21():
 
 
 def test_the_example_in_the_manual_runs():
-    docs = Path(__file__).parents[3] / "docs"
-    text = "".join(page.read_text() for page in docs.rglob("*.md"))
-    example = next(x for x in re.findall(r"```python\n(.*?)```", text, re.DOTALL) if "compat.transformer_engine" in x)
-    exec(example, names := {})
+    names = run_examples(section_of("coming-from", "Transformer Engine"))
     assert names["out"][:100].all(1).any()
     assert not names["out"][100:128].any()
 

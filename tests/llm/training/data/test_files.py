@@ -3,12 +3,12 @@
 import itertools
 import json
 import tracemalloc
-from pathlib import Path
 
 import pytest
 
 from tests.llm.tiny import sentences
 from tests.llm.training.data.corpora import chat, jsonl, read, shown
+from tests.manual import blocks_in, read_page
 from warpwave.llm.documents import read_documents
 from warpwave.llm.training.data import open_corpus
 
@@ -102,7 +102,6 @@ def test_memory_does_not_grow_with_the_file(source, tmp_path, monkeypatch, suffi
 
 
 def test_each_record_in_the_manual_is_learnt(source, tmp_path):
-    page = (Path(__file__).parents[4] / "docs/data.md").read_text(encoding="utf-8")
-    (path := tmp_path / "data.jsonl").write_text(page.split("```jsonl\n")[1].split("```")[0] * 8)
+    (path := tmp_path / "data.jsonl").write_text(blocks_in(read_page("data"), "jsonl")[0] * 8)
     answers = sorted({text.partition("«")[2] for text in shown(read(path, source, length=2048).training, source)})
     assert answers == [" Lima.<end>»", "Bonne nuit<done>»", "Ochre.<done>»", "The tide came in at noon.<end>»"]
