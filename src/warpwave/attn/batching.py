@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpwave.attn.problem import Indices
+from warpwave.layers.mapping import one_at_a_time
 
 
 def mapped(
@@ -27,15 +28,8 @@ def mapped(
     count = len(inputs)
     if size == 0:
         raise ValueError("vmap cannot map attention over an axis of size 0")
-    extras, extra_dims = args[count + len(Indices._fields)], in_dims[count + len(Indices._fields)]
     if one_by_one or any(dim is not None for dim in in_dims[count : count + len(Indices._fields)]):
-        results = []
-        for i in range(size):
-            one = [x.select(dim, i) if isinstance(dim, int) else x for x, dim in zip(args, in_dims, strict=True)]
-            one[count + len(Indices._fields)] = [
-                x if dim is None else x.select(dim, i) for x, dim in zip(extras, extra_dims, strict=True)
-            ]
-            results.append(op(*one))
+        results = [op(*one) for one in one_at_a_time(args, in_dims, size)]
         return [torch.stack(x) for x in zip(*results, strict=True)], [0] * len(results[0])
 
     layout = args[count + len(Indices._fields) + 1]

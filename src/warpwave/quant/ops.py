@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from warpwave.layers import eager
+from warpwave.layers.mapping import one_at_a_time
 from warpwave.quant import execute
 from warpwave.quant.packed import Packed
 from warpwave.quant.problem import Packing
@@ -63,11 +64,7 @@ def _(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Tensor, int
         return quant_linear(args[0].movedim(in_dims[0], 0), *args[1:]), 0
     if info.batch_size == 0:
         raise ValueError("vmap cannot map a QuantLinear's weights over an axis of size 0")
-    picked = (
-        [x if dim is None else x.select(dim, i) for x, dim in zip(args, in_dims, strict=True)]
-        for i in range(info.batch_size)
-    )
-    return torch.stack([quant_linear(*one) for one in picked]), 0
+    return torch.stack([quant_linear(*one) for one in one_at_a_time(args, in_dims, info.batch_size)]), 0
 
 
 def _bias_gradient(ctx: Any, grad: Tensor) -> Tensor | None:

@@ -16,8 +16,7 @@ from warpwave.attn.mods.block_mask import BlockMask
 from warpwave.attn.problem import Options
 from warpwave.attn.rotary import Rotary, require_rotary
 from warpwave.layers.eager import unobserved
-
-_CAST = (torch.float16, torch.bfloat16, torch.float32)
+from warpwave.layers.operands import FLOATS
 
 
 def cached_attention(
@@ -75,7 +74,7 @@ def cached_attention(
     q, _, _, options = normalise(q, q, q, "bshd", causal, "bottom_right", window, None, deterministic, backend)
     result_dtype = q.dtype
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(q.device.type):
-        dtype = k_cache.dtype if k_cache.dtype in _CAST else q.dtype  # A cache is too large to convert.
+        dtype = k_cache.dtype if k_cache.dtype in FLOATS else q.dtype  # A cache is too large to convert.
         q, k, v = _cast(original, dtype), _cast(k, dtype), _cast(v, dtype)
     if scale is not None:
         q, scale = positive_scale(q, scale)
@@ -120,7 +119,7 @@ def cached_attention(
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:
-    return x.to(dtype) if x is not None and x.dtype in _CAST and dtype in _CAST else x
+    return x.to(dtype) if x is not None and x.dtype in FLOATS and dtype in FLOATS else x
 
 
 def _scale(name: str, given: Any) -> tuple[Tensor | None, float]:

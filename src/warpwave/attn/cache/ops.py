@@ -10,6 +10,7 @@ from warpwave.attn import ops
 from warpwave.attn.cache import execute
 from warpwave.attn.cache.problem import Setting, Tensors
 from warpwave.attn.problem import NO_INDICES, Options
+from warpwave.layers.mapping import one_at_a_time
 
 _COUNT, _OWN = len(Tensors._fields), len(Tensors._fields) + len(Setting._fields)
 _REST = ", ".join(f"Tensor? {name}" for name in Tensors._fields[4:])
@@ -75,14 +76,8 @@ def _mapped(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         raise ValueError(
             "vmap cannot append to a cache that it does not map over: every entry would write the same slots"
         )
-
-    def part(x: Any, dim: Any, i: int) -> Any:
-        if isinstance(x, list):
-            return [part(y, d, i) for y, d in zip(x, dim, strict=True)] if dim else x
-        return x if dim is None else x.select(dim, i)
-
     op = _appending if appends else _reading
-    results = [op(*(part(x, dim, i) for x, dim in zip(args, in_dims, strict=True))) for i in range(info.batch_size)]
+    results = [op(*one) for one in one_at_a_time(args, in_dims, info.batch_size)]
     return tuple(torch.stack(x) for x in zip(*results, strict=True)), (0, 0)
 
 

@@ -4,12 +4,13 @@ Transformers lets such a model (BLOOM, MPT, GPT-Neo) take any registered name. I
 code on a mask that it cannot read.
 """
 
-import functools
 import sys
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+
+from warpwave.compat.transformers._wrapping import in_place_of
 
 NAME = "warpwave"
 
@@ -17,10 +18,8 @@ NAME = "warpwave"
 def refuse_unreachable_models() -> None:
     """Add our check to the one that Transformers makes of every model's `attn_implementation`, once."""
     stock = PreTrainedModel.get_correct_attn_implementation
-    if getattr(stock, "checks_warpwave", False):
-        return
 
-    @functools.wraps(stock)
+    @in_place_of(PreTrainedModel, "get_correct_attn_implementation")
     def checked(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
         name = stock(model, *args, **kwargs)
         if name == NAME and _has_own_attention(type(model)):
@@ -29,9 +28,6 @@ def refuse_unreachable_models() -> None:
                 'its attention; load it with attn_implementation="eager"'
             )
         return name
-
-    checked.checks_warpwave = True  # type: ignore[attr-defined]
-    PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[method-assign, assignment]
 
 
 def _has_own_attention(model_class: type) -> bool:

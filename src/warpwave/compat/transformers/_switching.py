@@ -1,12 +1,12 @@
 """Where Transformers changes a loaded model's attention, keep what runs the same as what was asked for."""
 
-import functools
 import warnings
-from typing import Any, cast
+from typing import Any
 
 from transformers import PreTrainedModel
 
 from warpwave.compat.transformers._models import NAME
+from warpwave.compat.transformers._wrapping import in_place_of
 
 
 def switch_whole_models() -> None:
@@ -15,10 +15,8 @@ def switch_whole_models() -> None:
     Transformers 5.17 skips them, so the encoder and decoder of a T5 would stay as they were without a word.
     """
     stock = PreTrainedModel.set_attn_implementation
-    if getattr(stock, "checks_warpwave", False):
-        return
 
-    @functools.wraps(stock)
+    @in_place_of(PreTrainedModel, "set_attn_implementation")
     def switch(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
         name = model.config._attn_implementation
@@ -27,9 +25,6 @@ def switch_whole_models() -> None:
                 stale = part.config._attn_implementation
                 if stale != name and NAME in (stale, name):
                     stock(part, name)
-
-    switch.checks_warpwave = True  # type: ignore[attr-defined]
-    PreTrainedModel.set_attn_implementation = switch  # type: ignore[method-assign, assignment]
 
 
 def return_after_timestamps() -> None:
@@ -40,10 +35,8 @@ def return_after_timestamps() -> None:
     from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
     stock = WhisperGenerationMixin.generate
-    if getattr(stock, "checks_warpwave", False):
-        return
 
-    @functools.wraps(stock)
+    @in_place_of(WhisperGenerationMixin, "generate")
     def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         before = model.config._attn_implementation
         try:
@@ -56,6 +49,3 @@ def return_after_timestamps() -> None:
                     "attention weights",
                     stacklevel=2,
                 )
-
-    generate.checks_warpwave = True  # type: ignore[attr-defined]
-    cast(Any, WhisperGenerationMixin).generate = generate

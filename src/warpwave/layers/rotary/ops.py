@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpwave.layers import eager
+from warpwave.layers.mapping import one_at_a_time
 from warpwave.layers.rotary import execute
 from warpwave.layers.rotary.problem import NO_EXTENTS, Extents, Setting, check_constant
 
@@ -66,17 +67,15 @@ def _(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
     if size == 0:
         raise ValueError("vmap cannot map a rotation over an axis of size 0")
     if any(dim is not None for dim in in_dims[2:]):
-        picked = (
-            [x if dim is None else x.select(dim, i) for x, dim in zip(args, in_dims, strict=True)] for i in range(size)
-        )
-        return tuple(map(torch.stack, zip(*(rotary(*one) for one in picked), strict=True))), (0, 0)
+        results = [rotary(*one) for one in one_at_a_time(args, in_dims, size)]
+        return tuple(map(torch.stack, zip(*results, strict=True))), (0, 0)
     axis, dims = _unpack(args[4:])[1].layout.index("h"), in_dims[:2]
     folded = (
         x if dim is None else x.movedim(dim, axis).flatten(axis, axis + 1)
         for x, dim in zip(args[:2], dims, strict=True)
     )
-    results = zip(rotary(*folded, *args[2:]), dims, strict=True)
-    unfolded = tuple(x if dim is None else x.unflatten(axis, (size, -1)) for x, dim in results)
+    turned = zip(rotary(*folded, *args[2:]), dims, strict=True)
+    unfolded = tuple(x if dim is None else x.unflatten(axis, (size, -1)) for x, dim in turned)
     return unfolded, tuple(None if dim is None else axis for dim in dims)
 
 

@@ -1,7 +1,6 @@
 """Let Transformers read config files that have a byte-order mark, or numbers and booleans saved as strings."""
 
 import dataclasses
-import functools
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
+from warpwave.compat.transformers._wrapping import in_place_of
 from warpwave.quant.formats.folder import typed
 
 # A string that spells a number may be meant as one. Under these keys it never is, so they show a file to be retyped.
@@ -29,10 +29,8 @@ def accept_resaved_configs() -> None:
 
 def _wrap(config_class: Any) -> None:
     stock = config_class._dict_from_json_file.__func__
-    if getattr(stock, "checks_warpwave", False):
-        return
 
-    @functools.wraps(stock)
+    @in_place_of(config_class, "_dict_from_json_file")
     def read(cls: type, json_file: str | os.PathLike[str]) -> Any:
         try:
             content = stock(cls, json_file)
@@ -40,9 +38,6 @@ def _wrap(config_class: Any) -> None:
             content = json.loads(Path(json_file).read_bytes())
             content = getattr(cls, "_decode_special_floats", lambda same: same)(content)
         return typed(content) if config_class is GenerationConfig or _has_strings_for_numbers(content) else content
-
-    read.checks_warpwave = True  # type: ignore[attr-defined]
-    config_class._dict_from_json_file = classmethod(read)
 
 
 def _has_strings_for_numbers(content: Any) -> bool:

@@ -23,6 +23,7 @@ from warpwave.compat.transformers._quantised.configs import accept_resaved_confi
 from warpwave.compat.transformers._quantised.hub import folder_of
 from warpwave.compat.transformers._quantised.placing import CannotPlace
 from warpwave.compat.transformers._quantised.quantizer import Quantizer
+from warpwave.compat.transformers._wrapping import in_place_of, is_wrapped
 from warpwave.quant.formats import settings, shards
 from warpwave.quant.formats.checkpoint import Checkpoint
 from warpwave.quant.formats.folder import Folder
@@ -52,13 +53,13 @@ def route_quantised_checkpoints() -> None:
     accept_resaved_configs()
     internals: Any = modeling_utils
     stock = inspect.getattr_static(PreTrainedModel, "from_pretrained").__func__
-    if getattr(stock, "checks_warpwave", False):
+    if is_wrapped(stock):
         return
     if not all(hasattr(internals, name) for name in ("get_hf_quantizer", "_get_resolved_checkpoint_files")):
         warnings.warn("warpwave cannot load quantised checkpoints in this version of Transformers", stacklevel=3)
         return
 
-    @functools.wraps(stock)
+    @in_place_of(PreTrainedModel, "from_pretrained")
     def from_pretrained(cls: type, *args: Any, **kwargs: Any) -> Any:
         def run(state: _Scout | Quantizer | None) -> Any:
             token = _load.set(state)
@@ -75,10 +76,8 @@ def route_quantised_checkpoints() -> None:
             scout = raised.with_traceback(None)
         return _second_attempt(run, scout, kwargs)
 
-    from_pretrained.checks_warpwave = True  # type: ignore[attr-defined]
     internals.get_hf_quantizer = _choosing(internals.get_hf_quantizer)
     internals._get_resolved_checkpoint_files = _finding(internals._get_resolved_checkpoint_files)
-    internals.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
 
 
 def _choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
