@@ -1,6 +1,6 @@
 """Where the tests run: on the GPU if there is one, else on the CPU with Triton's interpreter.
 
-With `--emulate gfx1100` they run on the CPU, through the assembly that Triton makes for that target.
+With `--emulate gfx1100` or `--emulate sm90` they run on the CPU, through the assembly that Triton makes for that target.
 """
 
 import importlib.util
@@ -28,7 +28,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--emulate", metavar="TARGET", help="run kernels as the assembly of an AMD target, such as gfx1100"
+        "--emulate", metavar="TARGET", help="run kernels as the assembly of sm90 or an AMD target, such as gfx1100"
     )
     parser.addoption("--whole-matrix", action="store_true", help="emulate every case of the matrix, not a sample")
 
@@ -69,8 +69,8 @@ def device():
 @pytest.fixture(params=["reference", "portable", "hopper"])
 def backend(request):
     """Each backend in turn. A test forces it, by `backend=` or by WARPWAVE_BACKEND."""
-    if request.param == "hopper" and not HAS_HOPPER:
-        pytest.skip("the hopper backend needs an H100 or H200")
+    if request.param == "hopper" and not HAS_HOPPER and request.config.getoption("emulate") != "sm90":
+        pytest.skip("the hopper backend needs an H100 or H200, or --emulate sm90")
     if request.param != "reference" and not HAS_TRITON:
         pytest.skip("needs Triton")
     return request.param

@@ -63,18 +63,18 @@ class Case(NamedTuple):
 
 
 @contextlib.contextmanager
-def on_target(arch, addressing="buffer", edit=None):
+def on_target(arch, addressing="buffer", **options):
     """`emulating`, with NaN in fresh tensors so that a missing store shows. Skips a target that this Triton lacks."""
     allocator = queues.allocator
 
-    def poisoning(device, shape, dtype):
-        new = allocator(device, shape, dtype)
+    def poisoning(device, shape, dtype, *strides):
+        new = allocator(device, shape, dtype, *strides)
         return lambda: new().fill_(math.nan if dtype.is_floating_point else 123456789)
 
     with (
         mock.patch.dict(os.environ, AMDGCN_USE_BUFFER_OPS=str(int(addressing == "buffer"))),
         mock.patch.object(queues, "allocator", poisoning),
-        emulating(arch, edit) as emulator,
+        emulating(arch, **options) as emulator,
     ):
         if reason := emulator.target.without_triton():
             pytest.skip(reason)

@@ -7,46 +7,25 @@ import struct
 import numpy as np
 import torch
 
+from tests.emulator.arguments import packed, passed
 from tests.emulator.assembly import TTMP, Chip
-from tests.emulator.faults import Fault, Unknown
 from tests.emulator.isa.addressing import PRIVATE
 from tests.emulator.memory import Tensors
 from tests.emulator.program import Program
 from tests.emulator.waves import Waves
 
 _LANES_IN_A_BATCH = 4096  # Enough to hide what an instruction costs in Python, and few enough to stay in the cache.
-_PACKING = {"i1": "?", "u1": "?", "i8": "b", "i16": "h", "i32": "i", "i64": "q", "u8": "B", "u16": "H", "u32": "I"}
-_PACKING |= {"u64": "Q", "fp32": "f", "fp64": "d"}
 _program = functools.lru_cache(maxsize=32)(Program)
-
-
-def _leaves(name, path, kind, value):
-    """(name, path, Triton's type, value) of each argument that is passed at run time. Tuples are passed flat."""
-    if isinstance(kind, tuple):
-        for n, (inner_kind, inner) in enumerate(zip(kind, value, strict=True)):
-            field = value._fields[n] if hasattr(value, "_fields") else n
-            yield from _leaves(f"{name}.{field}", (*path, n), inner_kind, inner)
-    elif kind != "constexpr":
-        yield name, path, kind, value
 
 
 def _argument_block(compiled, listing, arguments, grid, memory):
     block = torch.zeros(listing.settings["kernarg_size"] + 64, dtype=torch.uint8)  # A wide load may overrun the last.
-    declared = enumerate(zip(compiled.src.signature.items(), arguments, strict=True))
-    leaves = [leaf for n, ((name, kind), value) in declared for leaf in _leaves(name, (n,), kind, value)]
     slots = [slot for slot in listing.arguments if not slot.kind.startswith("hidden_")]
     # Triton appends two pointers to scratch buffers of its own, which stay null.
-    for (name, path, kind, value), slot in zip(leaves, slots[:-2], strict=True):
-        packing = "Q" if kind.startswith("*") else _PACKING.get(kind)
-        if packing is None:
-            raise Unknown(f"no model of an argument of type {kind}")
-        assert struct.calcsize(packing) == slot.size, f"{name} is a {kind}, but has {slot.size} bytes"
-        value = memory.add(name, value) if kind.startswith("*") else value
-        if dict(compiled.src.attrs.get(path, ())).get("tt.divisibility") and value % 16:
-            raise Fault(f"{compiled.name} was compiled for a {name} that is a multiple of 16, and this one is not")
-        if kind == "fp32":
-            value = torch.tensor(value, dtype=torch.float64).float().item()  # `struct` refuses what overflows.
-        struct.pack_into(packing, block.numpy(), slot.offset, value)
+    for leaf, slot in zip(passed(compiled, arguments), slots[:-2], strict=True):
+        value = packed(compiled, *leaf, memory)
+        assert len(value) == slot.size, f"{leaf[0]} is a {leaf[2]}, but has {slot.size} bytes"
+        struct.pack_into(f"{slot.size}s", block.numpy(), slot.offset, value)
     threads = (compiled.metadata.num_warps * compiled.metadata.warp_size, 1, 1)
     hidden = {f"hidden_block_count_{axis}": ("I", n) for axis, n in zip("xyz", grid, strict=True)}
     hidden |= {f"hidden_group_size_{axis}": ("H", n) for axis, n in zip("xyz", threads, strict=True)}

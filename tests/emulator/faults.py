@@ -6,11 +6,15 @@ class Fault(Exception):
 
 
 class OutOfBounds(Fault):
-    """An access left its tensor, the LDS or the lane's scratch memory, or went through a null pointer."""
+    """An access left its tensor, shared memory (the LDS) or the lane's scratch, or went through a null pointer."""
 
 
 class Race(Fault):
-    """Two waves met at a byte of the LDS, one of them writing, with no barrier between; or lanes missed one."""
+    """Two accesses met, one of them writing, with no barrier or wait between; or lanes missed a barrier."""
+
+
+class Deadlock(Fault):
+    """Every warp that is left waits, and no copy is on its way."""
 
 
 class Unknown(Fault):
