@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import warpwave as ww
+from warpwave.bench.attention.grid import Grid
 from warpwave.bench.meter import Meter
 
 TINY_LLAMA = {
@@ -15,6 +16,17 @@ TINY_LLAMA = {
     "num_key_value_heads": 2,
     "initializer_range": 0.11,  # Gives scores as wide as the full-size model has.
 }
+TINY_GRID = Grid(
+    dims=(16,),
+    lengths=(64,),
+    tokens=128,
+    width=32,
+    paired_lengths=(16,),
+    edge_lengths=(16,),
+    large_lengths=(16,),
+    large_batch=(2, 3),
+    blas_sizes=(64,),
+)
 
 
 class FakeMeter(Meter):
@@ -24,7 +36,7 @@ class FakeMeter(Meter):
         self.device = torch.device("cpu")
         self.timed = []  # What each piece of timed work returned.
 
-    def device_seconds(self, work):
+    def device_seconds(self, work, calls=None):
         self.timed.append(work())
         return [1e-6]
 

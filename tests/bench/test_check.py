@@ -31,14 +31,16 @@ def spoiled(which, spoil):
     return lambda case, inputs: Spoiled(**vars(runners.sdpa_peer().bind(case, inputs)))
 
 
+@pytest.mark.parametrize("other", [{}, {"kv_heads": 2, "v_dim": 4}])
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_reference_matches_autograd_across_row_blocks(monkeypatch, causal):
+def test_the_reference_matches_autograd_across_row_blocks(monkeypatch, causal, other):
     monkeypatch.setattr(check, "SCORES_AT_ONCE", 1000)
-    case = Case((70, 1, 45), heads=2, dim=8, causal=causal, dtype=torch.float64, packed=True)
+    case = Case((70, 1, 45), heads=4, dim=8, causal=causal, dtype=torch.float64, packed=True, **other)
     inputs = case.inputs(CPU)
     leaves = [x.clone().requires_grad_() for x in inputs[:3]]
     pieces = ([x[a:b].transpose(0, 1) for x in leaves] for a, b in pairwise(case.offsets))
-    out = torch.cat([scaled_dot_product_attention(*piece, is_causal=causal).transpose(0, 1) for piece in pieces])
+    outs = [scaled_dot_product_attention(*piece, is_causal=causal, enable_gqa=True) for piece in pieces]
+    out = torch.cat(outs, 1).transpose(0, 1)
     want = [out, *torch.autograd.grad(out, leaves, inputs.grad_out)]
     torch.testing.assert_close(expected(case, inputs, torch.float64), want)
 

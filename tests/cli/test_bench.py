@@ -1,12 +1,18 @@
+import re
+import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
-from tests.bench.fakes import TINY_LLAMA, FakeMeter, flex_on_the_cpu, replace_attention
-from warpwave.bench import attention, meter, ring
+import warpwave as ww
+from tests.bench.fakes import TINY_GRID, TINY_LLAMA, FakeMeter, flex_on_the_cpu, replace_attention
+from warpwave.bench import meter, ring, runners
+from warpwave.bench.attention import fresh, sections, targets, warm
 from warpwave.bench.mods import cases
 from warpwave.bench.results import read_report
+from warpwave.cli.bench import TARGET_SECTIONS
 from warpwave.cli.main import main
 
 SMALL = ["bench", "attention", "--dims", "16", "--lengths", "64"]
@@ -15,7 +21,7 @@ SMALL = ["bench", "attention", "--dims", "16", "--lengths", "64"]
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr(meter, "Meter", FakeMeter)
-    monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=64, width=16))
+    monkeypatch.setattr(targets, "FULL", replace(TINY_GRID, tokens=64, width=16))
 
 
 @pytest.mark.parametrize("benchmark_name", ["attention", "mods", "decode", "matmul", "step", "finetune", "ring"])
@@ -47,6 +53,43 @@ def test_the_recorded_command_repeats_the_run_and_names_no_folder(on_cpu, tmp_pa
     assert str(tmp_path) not in (tmp_path / "a/attention.json").read_text()
     assert main([*report.command.split()[1:], "--output", str(tmp_path / "b")]) == 0
     assert read_report(tmp_path / "b/attention.json").rows == report.rows
+
+
+@pytest.mark.parametrize(
+    ("options", "spelled_out"),
+    [
+        ("", "--only dense packed host memory compiles --dims 64 128 --lengths 1024 4096 16384"),
+        ("--targets --only dense", "--only dense --dims 64 128 256 --lengths 512 1024 2048 4096 8192 16384 32768"),
+        ("--targets --only edge --dims 64 128 --lengths 64", "--only edge --dims 64 128 --lengths 64"),
+    ],
+)
+def test_targets_changes_only_what_is_not_asked_for(monkeypatch, tmp_path, options, spelled_out):
+    warmed = []
+    monkeypatch.setattr(meter, "Meter", FakeMeter)
+    monkeypatch.setattr(sections.AttentionBench, "section", lambda bench, name: [])
+    monkeypatch.setattr(warm, "run_ahead", lambda run, tasks, jobs: warmed.append((bool(tasks), jobs)))
+    main(["bench", "attention", *options.split(), "--jobs", "3", "--output", str(tmp_path)])
+    command = read_report(tmp_path / "attention.json").command
+    assert command == f"warpwave bench attention {spelled_out} --dtype bf16 --backends hopper portable"
+    assert warmed == [(True, 3)]
+
+
+def test_one_run_with_targets_measures_every_case_of_every_target(on_cpu, monkeypatch, tmp_path):
+    def on_reference(real):
+        return lambda *qkv, **options: real(*qkv, **options | {"backend": "reference"})
+
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr(ww, "attention", on_reference(ww.attention))
+    monkeypatch.setattr(runners, "dense_peers", lambda: [runners.sdpa_peer()._replace(name=x) for x in targets.PEERS])
+    monkeypatch.setattr(fresh, "in_new_processes", lambda calls, jobs: {call: fresh.measure(call) for call in calls})
+    monkeypatch.setattr(targets, "FULL", replace(TINY_GRID, dims=(128,), lengths=(16,), tokens=16))
+    monkeypatch.setattr(FakeMeter, "device_seconds", lambda self, work, calls=None: [1e-6])
+    assert main(["bench", "attention", "--targets", "--output", str(tmp_path)]) == 0
+    table = (tmp_path / "attention.md").read_text().split("## Targets for an H100")[1].strip().splitlines()[2:]
+    lines = [[cell.strip() for cell in line.strip("|").split("|")] for line in table]
+    assert {line[0] for line in lines} == set(TARGET_SECTIONS) - {"blas"}
+    assert all(re.fullmatch(r"([1-9]\d*) of \1", line[-1]) for line in lines)
+    assert {line[2] for line in lines} == {"met", "missed"}
 
 
 def test_a_wrong_result_fails_the_command(on_cpu, monkeypatch, capsys, tmp_path):
@@ -115,13 +158,24 @@ def test_mods_on_the_gpu(monkeypatch, tmp_path):
 
 @pytest.mark.gpu
 def test_attention_on_the_gpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(attention, "AttentionBench", partial(attention.AttentionBench, tokens=512))
-    monkeypatch.setattr(attention, "SWEEPS", {"first sweep": ((2, 200),), "second sweep": ((3, 333),)})
+    monkeypatch.setattr(targets, "FULL", replace(targets.FULL, tokens=512))
+    monkeypatch.setattr(sections, "SWEEPS", {"first sweep": ((2, 200),), "second sweep": ((3, 333),)})
     assert main(["bench", "attention", "--dims", "128", "--lengths", "256", "--output", str(tmp_path)]) == 0
     report = read_report(tmp_path / "attention.json")
     assert report.machine["gpu"]
     assert {row.section for row in report.rows} == {"dense", "packed", "host", "memory", "compiles"}
     assert all(row.results["portable"].value > 0 for row in report.rows if row.section != "compiles")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_targets_sections_on_the_gpu(monkeypatch, tmp_path):
+    short = dict.fromkeys(("lengths", "paired_lengths", "edge_lengths", "large_lengths"), (256,))
+    monkeypatch.setattr(targets, "FULL", replace(targets.FULL, dims=(64,), tokens=512, blas_sizes=(512,), **short))
+    assert main(["bench", "attention", "--targets", "--backends", "portable", "--output", str(tmp_path)]) == 0
+    rows = read_report(tmp_path / "attention.json").rows
+    assert {row.section for row in rows} == set(TARGET_SECTIONS)
+    assert all(row.results["portable"].value > 0 for row in rows if row.section != "blas")
 
 
 @pytest.mark.gpu

@@ -31,6 +31,8 @@ class Case:
     causal: bool
     dtype: torch.dtype
     packed: bool = False
+    kv_heads: int | None = None  # if fewer than `heads`
+    v_dim: int | None = None  # if other than `dim`
 
     @property
     def offsets(self) -> list[int]:
@@ -40,12 +42,15 @@ class Case:
     @property
     def flops(self) -> float:
         """Of the forward pass."""
-        return (2 if self.causal else 4) * self.heads * self.dim * sum(length**2 for length in self.lengths)
+        dims = self.dim + (self.v_dim or self.dim)
+        return (1 if self.causal else 2) * self.heads * dims * sum(length**2 for length in self.lengths)
 
     def inputs(self, device: torch.device) -> Inputs:
         tokens = (sum(self.lengths),) if self.packed else (len(self.lengths), self.lengths[0])
-        shape, generator = (*tokens, self.heads, self.dim), torch.Generator(device).manual_seed(0)
-        return Inputs(*(torch.randn(shape, generator=generator, device=device, dtype=self.dtype) for _ in range(4)))
+        kv_heads, v_dim = self.kv_heads or self.heads, self.v_dim or self.dim
+        shapes = ((self.heads, self.dim), (kv_heads, self.dim), (kv_heads, v_dim), (self.heads, v_dim))
+        generator = torch.Generator(device).manual_seed(0)
+        return Inputs(*(torch.randn(*tokens, *x, generator=generator, device=device, dtype=self.dtype) for x in shapes))
 
 
 def draw_lengths(draw: str, tokens: int) -> tuple[int, ...]:

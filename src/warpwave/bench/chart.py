@@ -7,7 +7,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from warpwave.bench.results import Report, Row
+from warpwave.bench.results import CHARTED_SECTIONS, Report, Row
 
 STYLES = {
     "hopper": ("warpwave hopper", "#0b5cad"),
@@ -21,10 +21,10 @@ STYLES = {
 
 
 def draw(report: Report) -> Figure:
-    """A row of panels for each head dim, and a column for each pass. The report must have a row in TFLOP/s."""
+    """A row of panels for each head dim, and a column for each pass. The report must have a row to show."""
     if report.benchmark == "mods":
         return _draw_ratios(report)
-    rows = [row for row in report.rows if row.unit == "TFLOP/s"]
+    rows = [row for row in report.rows if row.section in CHARTED_SECTIONS]
     dims = sorted({row.case["dim"] for row in rows}, reverse=True)
     columns = {(row.section, row.measure): row for row in rows}
     panels = [

@@ -25,12 +25,13 @@ class Owned(Protocol):
 
 def expected(case: Case, inputs: Inputs, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
     """Out, dq, dk and dv as (tokens, heads, dim), worked out in `dtype` one block of one head's rows at a time."""
-    flat = [x.reshape(-1, case.heads, case.dim) for x in inputs]
+    flat = [x.flatten(0, -3) for x in inputs]
     results = [torch.zeros_like(x, dtype=dtype) for x in flat]
-    scale = case.dim**-0.5
+    scale, group = case.dim**-0.5, case.heads // (case.kv_heads or case.heads)
     for (start, end), head in product(pairwise(case.offsets), range(case.heads)):
-        q, k, v, grad_out = (x[start:end, head].to(dtype) for x in flat)
-        out, dq, dk, dv = (x[start:end, head] for x in results)
+        heads = (head, head // group, head // group, head)
+        q, k, v, grad_out = (x[start:end, h].to(dtype) for x, h in zip(flat, heads, strict=True))
+        dq, dk, dv, out = (x[start:end, h] for x, h in zip(results, heads, strict=True))
         position = torch.arange(end - start, device=q.device)
         block = max(1, SCORES_AT_ONCE // (end - start))
         for first in range(0, end - start, block):
@@ -44,7 +45,7 @@ def expected(case: Case, inputs: Inputs, dtype: torch.dtype = torch.float32) -> 
             dq[rows] = ds @ k[keys] * scale
             dk[keys] += ds.T @ q[rows] * scale
             dv[keys] += p.T @ grad_out[rows]
-    return results
+    return [results[3], *results[:3]]
 
 
 def tile_error(got: torch.Tensor, want: torch.Tensor) -> float:

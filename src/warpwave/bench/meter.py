@@ -30,10 +30,10 @@ class Meter:
             raise NotImplementedError(f"benchmarks need a GPU, and torch {torch.__version__} sees none")
         self.device = torch.device("cuda", torch.cuda.current_device())
 
-    def device_seconds(self, work: Work) -> list[float]:
+    def device_seconds(self, work: Work, calls: int = CALLS_A_TURN) -> list[float]:
         """The GPU's time alone, from a cold cache."""
         flush = torch.empty(FLUSH_BYTES, dtype=torch.int8, device=self.device)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(CALLS_A_TURN)]
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls)]
         for cycles in HEAD_START_CYCLES:
             self._hold(cycles)  # The host queues the whole turn meanwhile, so its time is not counted.
             caught_up = False

@@ -10,7 +10,7 @@ import torch
 
 from warpwave.bench import table
 from warpwave.bench.machine import describe_machine
-from warpwave.bench.results import Report, Row, one_line
+from warpwave.bench.results import CHARTED_SECTIONS, Report, Row, one_line
 from warpwave.runtime.files import write_atomically, write_together
 
 Section = Callable[[], Iterable[Row]]
@@ -33,7 +33,7 @@ def record(benchmark: str, command: str, sections: Mapping[str, Section], device
         save()  # A kernel that hangs or kills the process then loses only its own row.
     save()
     print(table.summary(report), f"\nWrote {json} and {markdown}", sep="\n", flush=True)
-    if benchmark not in ("decode", "dropins") and any(row.unit == "TFLOP/s" for row in report.rows):
+    if any(benchmark == "mods" or row.section in CHARTED_SECTIONS for row in report.rows):
         _save_chart(report, picture)
     faults = report.faults()
     for fault in faults:

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from itertools import product
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any, Literal
 FORMAT_VERSION = 1
 FASTEST = "fastest"
 """A peer that stands for the best of the others in its row."""
+CHARTED_SECTIONS = ("dense", "packed")
+"""Those of `bench attention` that its chart shows."""
 
 
 @dataclass
@@ -42,6 +45,12 @@ class Row:
     def default(self) -> str:
         """The backend that warpwave chose, or "" if it was not measured."""
         return next((name for name, r in self.results.items() if r.ours and r.default), "")
+
+    def speed_over(self, name: str, others: Iterable[str]) -> float | None:
+        """How many times faster `name` is than the fastest of those `others` that ran. None if nothing compares."""
+        values = self.values(ours=True) | self.values(ours=False)
+        ratios = [values[name] / values[other] for other in others if name in values and other in values]
+        return min((ratio if higher_is_better(self.unit) else 1 / ratio for ratio in ratios), default=None)
 
     def rivals(self) -> list[str]:
         """The peers that ratios are taken against."""

@@ -56,8 +56,8 @@ def race(
     return take_turns({name: partial(turn, call, work_of(call)) for name, call in calls.items()}, rounds)
 
 
-def backend_runner(backend: str) -> Runner:
-    return Runner(backend, True, partial(_bind_backend, backend))
+def backend_runner(backend: str, *, forced: bool = True) -> Runner:
+    return Runner(backend, True, partial(_bind_backend, backend, forced))
 
 
 def dense_peers() -> list[Runner]:
@@ -79,20 +79,23 @@ def varlen_peer() -> Runner:
     return Runner("flash", False, _bind_varlen)
 
 
-def backend_call(backend: str | None, inputs: Inputs, options: dict[str, Any]) -> Call:
-    """`ww.attention` on one backend, or with None on whichever it chooses."""
+def backend_call(backend: str | None, inputs: Inputs, options: dict[str, Any], *, forced: bool = False) -> Call:
+    """`ww.attention` on one backend, or with None on whichever it chooses.
+
+    Unless `forced`, the default backend is called as users call it, so that its host time includes choosing it.
+    """
     q, k, v = leaves = [x.detach().requires_grad_() for x in inputs[:3]]
     default = backend in (None, ww.explain(q, k, v, **options).backend)
-    if not default:  # The default is called as users call it, so its host time includes choosing it.
+    if forced or not default:
         options = options | {"backend": backend}
     return Call(partial(ww.attention, q, k, v, **options), leaves, inputs.grad_out, default=default)
 
 
-def _bind_backend(backend: str, case: Case, inputs: Inputs) -> Call:
+def _bind_backend(backend: str, forced: bool, case: Case, inputs: Inputs) -> Call:
     options: dict[str, Any] = {"causal": case.causal}
     if case.packed:
         options.update(layout="thd", seqs=ww.Sequences(_cu_seqlens(case, inputs), max_length=max(case.lengths)))
-    return backend_call(backend, inputs, options)
+    return backend_call(backend, inputs, options, forced=forced)
 
 
 def _bind_sdpa(kernel: SDPBackend | None, case: Case, inputs: Inputs) -> Call:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from warpwave.bench.attention import targets as attention
 from warpwave.bench.decode import targets as decode
 from warpwave.bench.finetune import targets as finetune
 from warpwave.bench.generate import targets as generate
@@ -44,7 +45,7 @@ def summary(report: Report) -> str:
     lines = []
     if means := [mean for mean in report.means() if mean["cases"] > 1]:
         names = ["section", "dim", "measure", "backend", "peer", "better", "ratio", "worst", "cases"]
-        widths = [13, 3, 16, 9, 9, 6, 5, 5, 5]
+        widths = [13, 3, 16, 9, 10, 6, 5, 5, 5]
         lines += ["", "## Geometric means", "", _header(names, widths, 6)]
         for mean in means:
             cells = mean | {
@@ -65,6 +66,8 @@ def summary(report: Report) -> str:
         more = f", and {len(cases) - 1} more" if len(cases) > 1 else ""
         lines.append(f"- {name}, {status} ({cases[0]}{more}): {reason}")
     lines += [f"- the rest of {section}: {reason}" for section, reason in report.failures.items()]
+    if report.benchmark == "attention":
+        lines += _table(TARGETS_TITLE, attention.COLUMNS, attention.verdicts(report.rows), 3)
     if report.benchmark == "decode":
         lines += _table(TARGETS_TITLE, decode.COLUMNS, decode.verdicts(report.rows), 3)
     if report.benchmark == "matmul":

@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,13 @@ from typing import Any
 
 from warpwave.cli import loading
 
-SECTIONS = ("dense", "packed", "host", "memory", "compiles")
+ATTENTION: dict[str, tuple[Any, ...]] = {
+    "only": ("dense", "packed", "host", "memory", "compiles"),
+    "dims": (64, 128),
+    "lengths": (1024, 4096, 16384),
+}
+TARGET_SECTIONS = ("blas", "dense", "odd-dims", "v-dim", "large", "grouped", "fp16", "edge", "first-call")
+SECTIONS = tuple(dict.fromkeys((*ATTENTION["only"], *TARGET_SECTIONS)))
 MODS_SECTIONS = ("flex", "documents", "general", "dropout", "alibi", "window", "deterministic", "stages")
 DECODE_SECTIONS = ("peers", "copy", "pages", "uneven", "float8", "prefill")
 MATMUL = {"only": ("copy", "speed", "memory"), "models": ("8b", "70b"), "peers": ("int4pack", "gemlite", "bf16")}
@@ -38,17 +45,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return option
 
     option = benchmark("attention", "attention alone: speed, host time, memory and compiles")
-    option("--only", SECTIONS, "the sections to run", choices=SECTIONS, metavar="SECTION")
-    option("--dims", (64, 128), "head dims", type=_at_least(1), metavar="N")
-    option("--lengths", (1024, 4096, 16384), "the dense section's lengths", type=_at_least(64), metavar="N")
+    about = f"the sections to run, among {', '.join(SECTIONS)}"
+    option("--only", ATTENTION["only"], about, choices=SECTIONS, metavar="SECTION")
+    option("--dims", ATTENTION["dims"], "head dims", type=_at_least(1), metavar="N")
+    option("--lengths", ATTENTION["lengths"], "the dense section's lengths", type=_at_least(64), metavar="N")
     option("--dtype", "bf16", "the type of q, k and v", choices=DTYPES)
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
+    about_jobs = "processes that compile ahead (as many as fit); 0 for none"
+    option("--jobs", None, about_jobs, type=_at_least(0), metavar="N")
+    about = "run the sections, dims and lengths that the targets for an H100 need, unless others are asked for"
+    option("--targets", None, about, action="store_true")
 
     option = benchmark("mods", "masks, score mods, dropout and the like, beside FlexAttention and SDPA")
     about = f"the sections to run ({_words(MODS_SECTIONS)}; the last only on ROCm, unless it is named)"
     option("--only", None, about, nargs="+", choices=MODS_SECTIONS, metavar="SECTION")
     option("--backends", ("hopper", "portable"), "our backends to measure", metavar="NAME")
-    about_jobs = "processes that compile ahead (as many as fit); 0 for none"
     option("--jobs", None, about_jobs, type=_at_least(0), metavar="N")
 
     option = benchmark("decode", "one query against a long cache, beside SDPA and the bandwidth of a copy")
@@ -116,16 +127,22 @@ def run(args: argparse.Namespace) -> int:
 def _attention(args: argparse.Namespace) -> int:
     import torch
 
-    from warpwave.bench.attention import AttentionBench
+    from warpwave.bench.attention import sections, targets, warm
     from warpwave.bench.meter import Meter
     from warpwave.bench.record import record
 
     backends, meter = _backends(args), Meter()
-    dtype = getattr(torch, DTYPES[args.dtype])
-    bench = AttentionBench(meter, backends, sorted(set(args.dims)), sorted(set(args.lengths)), dtype)
-    sections = {name: getattr(bench, name) for name in args.only}
+    for name, full in {"only": TARGET_SECTIONS, "dims": targets.FULL.dims, "lengths": targets.FULL.lengths}.items():
+        if args.targets and getattr(args, name) is ATTENTION[name]:
+            setattr(args, name, full)
+    dims, lengths = (tuple(sorted(set(chosen))) for chosen in (args.dims, args.lengths))
+    grid = replace(targets.FULL, dims=dims, lengths=lengths, dtype=getattr(torch, DTYPES[args.dtype]))
+    bench = sections.AttentionBench(meter, backends, grid, _jobs(args, meter.device))
+    args.output.mkdir(parents=True, exist_ok=True)  # An unusable folder should not cost the wait for compiles.
+    warm.warm(bench, args.only)
+    rows = {name: partial(bench.section, name) for name in args.only}
     command = _command(args, "only", "dims", "lengths", "dtype", "backends")
-    return record("attention", command, sections, meter.device, args.output)
+    return record("attention", command, rows, meter.device, args.output)
 
 
 def _mods(args: argparse.Namespace) -> int:
@@ -141,8 +158,7 @@ def _mods(args: argparse.Namespace) -> int:
     with_stages = torch.version.hip is not None and "portable" in backends
     args.only = args.only or [name for name in MODS_SECTIONS if name != "stages" or with_stages]
     chosen = {name: cases.SECTIONS[name] for name in args.only}
-    jobs = warm.default_jobs(meter.device) if args.jobs is None else args.jobs
-    warm.warm(warm.tasks_of(chosen, backends, meter.device), jobs)
+    warm.warm(warm.tasks_of(chosen, backends, meter.device), _jobs(args, meter.device))
     rows = {name: partial(sections.rows, meter, name, chosen[name], backends) for name in chosen}
     return record("mods", _command(args, "only", "backends"), rows, meter.device, args.output)
 
@@ -262,6 +278,12 @@ def _backends(args: argparse.Namespace) -> list[str]:
         if name not in BACKENDS:
             raise ValueError(f"--backends got {name!r}; the backends are {', '.join(BACKENDS)}")
     return [name for name in BACKENDS if name in args.backends]
+
+
+def _jobs(args: argparse.Namespace, device: Any) -> int:
+    from warpwave.bench.warm import default_jobs
+
+    return default_jobs(device) if args.jobs is None else args.jobs
 
 
 def _command(args: argparse.Namespace, *options: str, first: Sequence[str] = ()) -> str:

@@ -1,7 +1,6 @@
 """Filling Triton's disk cache from many processes: GemLite compiles some twenty kernels for each case that it tunes."""
 
 import contextlib
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,10 +9,7 @@ import torch
 from warpwave.bench.matmul.cases import Matrix, Shape
 from warpwave.bench.matmul.runners import Runner
 from warpwave.bench.matmul.sections import MatmulBench
-from warpwave.bench.mods.warm import default_jobs
-from warpwave.bench.tune.workers import Workers
-
-PATIENCE_SECONDS = 120
+from warpwave.bench.warm import default_jobs, run_ahead
 
 
 class Task(NamedTuple):
@@ -32,17 +28,7 @@ def tasks_of(bench: MatmulBench) -> list[Task]:
 
 
 def warm(bench: MatmulBench, jobs: int | None) -> None:
-    """Only saves time: whatever fails here is done again, and reported, when it is measured."""
-    tasks = tasks_of(bench)
-    jobs = min(default_jobs(bench.meter.device) if jobs is None else jobs, len(tasks))
-    if not jobs:
-        return
-    print(f"Compiling in {jobs} processes", file=sys.stderr, flush=True)
-    with contextlib.closing(Workers(_run, jobs, PATIENCE_SECONDS)) as workers:
-        while tasks or workers.busy:
-            while tasks and workers.free:
-                workers.submit(tasks.pop(0))
-            workers.collect(1)
+    run_ahead(_run, tasks_of(bench), default_jobs(bench.meter.device) if jobs is None else jobs)
 
 
 def _run(task: Task) -> None:

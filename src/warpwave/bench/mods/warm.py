@@ -2,7 +2,6 @@
 
 import contextlib
 import multiprocessing
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from warpwave.bench.mods.cases import Case
 from warpwave.bench.mods.runners import FLEX, runners_of
 from warpwave.bench.runners import Runner
 
-GPU_BYTES_A_JOB = 5 << 30
 PATIENCE_SECONDS = 60  # A process that died or hangs never answers.
 
 
@@ -22,12 +20,6 @@ class Task(NamedTuple):
     runner: Runner
     case: Case
     device: torch.device
-
-
-def default_jobs(device: torch.device) -> int:
-    """As many as there are spare cores, and room on the GPU."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores - 1, torch.cuda.mem_get_info(device)[0] // GPU_BYTES_A_JOB) if device.type == "cuda" else 0
 
 
 def tasks_of(sections: Mapping[str, Sequence[Case]], backends: Sequence[str], device: torch.device) -> list[Task]:
