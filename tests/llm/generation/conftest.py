@@ -1,5 +1,6 @@
 import pytest
 
+from tests.interpreting import quick_interpreter  # noqa: F401
 from tests.llm.generation import checkpoints
 
 

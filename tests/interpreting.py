@@ -1,0 +1,32 @@
+"""Sparing Triton's interpreter work that changes no result. It is a third of the time of a kernel on a CPU."""
+
+import dataclasses
+import os
+
+import pytest
+
+from tests.conftest import HAS_TRITON
+
+_NUMPY_TYPES = {}
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    if not HAS_TRITON or os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    from triton.runtime import interpreter
+
+    # It repeats each sum and product of integers in 64 bits, and outside its debug mode throws the verdict away.
+    options = interpreter.interpreter_builder.options
+    options = dataclasses.replace(options, sanitize_overflow=options.debug)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+
+    # It builds the whole table of types for each one that it looks up.
+    look_up = interpreter._get_np_dtype
+
+    def remembering(kind):
+        if kind.name not in _NUMPY_TYPES:
+            _NUMPY_TYPES[kind.name] = look_up(kind)
+        return _NUMPY_TYPES[kind.name]
+
+    monkeypatch.setattr(interpreter, "_get_np_dtype", remembering)
