@@ -111,8 +111,8 @@ def test_building_it_again_follows_captured_values(backend, device):
 @slow_on_kernels
 @pytest.mark.parametrize(("dims", "dtype"), [((256, 256), torch.float16), ((32, 32), torch.float32)], ids=str)
 def test_one_mask_serves_other_tile_sizes(backend, device, dims, dtype):
-    if backend == "hopper":
-        pytest.skip("hopper declines these")
+    if backend == "hopper" and dtype == torch.float32:
+        pytest.skip("hopper takes no float32")
     mask = Blocks(same_document(document_ids(device, 129, 3, 40)), None, None, 172, 172)
     assert_right(*inputs(device, q_len=172, heads=(1, 1), dims=dims, dtype=dtype), mask=mask, backend=backend)
 

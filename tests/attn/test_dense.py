@@ -10,7 +10,7 @@ from tests.attn.oracle import assert_right, assert_within_contract, eager, ramp,
 
 
 def serves(backend, dims=(32, 32), dtype=torch.float16):
-    if backend == "hopper" and (dtype == torch.float32 or any(dim % 8 or dim > 128 for dim in dims)):
+    if backend == "hopper" and (dtype == torch.float32 or any(dim % 8 or dim > 256 for dim in dims)):
         pytest.skip("hopper declines this; see test_plan.py")
 
 

@@ -29,11 +29,10 @@ def plan(target, best=None, *, q_len=33, dims=(64, 64), dtype=torch.float16, **o
 @pytest.mark.parametrize(
     ("target", "call", "backend", "reason"),
     [
-        (H100, {"dims": (256, 256)}, "portable", "up to 128, not 256"),
         (H100, {"dims": (64, 36)}, "portable", "multiples of 8"),
         (H100, {"dtype": torch.float32}, "portable", "not float32"),
-        (H100, {"dims": (192, 128)}, "portable", "up to 128, not 192"),
-        (H100, {"dims": (512, 512)}, "portable", "up to 128, not 512"),
+        (H100, {"dims": (128, 264)}, "portable", "up to 256, not 264"),
+        (H100, {"dims": (512, 512)}, "portable", "up to 256, not 512"),
         (gpu("sm90", (4, 0)), {}, "portable", "not 4.0"),
         (gpu("sm89"), {}, "portable", "not sm89"),
         (gpu("gfx1100"), {}, "portable", "not gfx1100"),
@@ -65,6 +64,17 @@ def test_hopper_is_the_default_on_an_h100(dims, deterministic):
     chosen = plan(H100, dims=dims, deterministic=deterministic)
     assert (chosen.backend, chosen.declined) == ("hopper", {})
     assert "forward: 128 queries x 128 keys" in str(chosen)
+
+
+@pytest.mark.parametrize("dims", [(136, 136), (192, 128), (64, 256), (256, 256)], ids=str)
+@pytest.mark.parametrize("best", [None, "hopper"])
+def test_hoppers_wide_heads_run_only_when_the_call_names_it(dims, best):
+    chosen = plan(H100, best, dims=dims)
+    assert chosen.backend == "portable"
+    assert "have not run on a card" in chosen.declined["hopper"]
+    named = plan(H100, best, dims=dims, backend="hopper")
+    assert named.backend == "hopper"
+    assert all("not measured" in tiles.source for tiles in named.tiles.values())
 
 
 @pytest.mark.parametrize("target", [H100, gpu("sm89"), gpu("gfx1100"), gpu("gfx942")], ids=lambda target: target.arch)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from warpwave.attn import tuning
-from warpwave.attn.hopper.tuning import HOPPER
+from warpwave.attn.hopper import tuning as hopper
 from warpwave.attn.mods.band import as_window
 from warpwave.attn.problem import MAX_ROWS, Problem
 from warpwave.runtime import backends
@@ -51,13 +51,12 @@ def make_plan(
     `overrides` replace the shipped tiles of the portable backend, by pass. `decode` is for a call on a cache.
     """
     decode = decode or Decode(_has_few_queries(problem))
-    slow = {"hopper": "there are few queries, and portable has the kernel that shares out the keys"}
     backend, declined = backends.choose(
         problem.options.backend,
         best_allowed,
         target,
         functools.partial(_cannot_serve, problem),
-        (slow if decode.wanted else {}).get,
+        functools.partial(_only_if_asked, problem, decode),
     )
     if backend == "reference":
         return Plan(backend, target, {}, declined)
@@ -69,16 +68,16 @@ def make_plan(
         chosen = (overrides or {}).get("decode", shipped)
         stages = 1 if problem.program.loads_by_score() else chosen.stages
         return Plan(backend, target, {"decode": chosen._replace(stages=stages)}, declined)
-    table = HOPPER if backend == "hopper" else tuning.portable_table(target, problem.dtype)
-    tiles = table.tiles(dim)
+    table = tuning.portable_table(target, problem.dtype)
+    tiles = hopper.tiles(problem.q.dim, problem.v.dim) if backend == "hopper" else table.tiles(dim)
     if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
-        tiles["dq"] = tuning.portable_table(target, problem.dtype).tiles(dim)["dq"]
+        tiles["dq"] = table.tiles(dim)["dq"]
     if backend == "portable":
         tiles = {name: (overrides or {}).get(name, shipped) for name, shipped in tiles.items()}
     if problem.program.loads_tiles():  # In Triton's kernels those take registers, and room in every stage.
         most = 1 if problem.program.loads_by_score() else 2  # Triton fails to fetch ahead what a product decides.
-        for name in tiles.keys() - (HOPPER.passes if backend == "hopper" else ()):
+        for name in tiles.keys() - (hopper.PASSES if backend == "hopper" else ()):
             tiles[name] = tiles[name]._replace(stages=min(tiles[name].stages, most), registers=0)
     return Plan(backend, target, tiles, declined)
 
@@ -111,6 +110,16 @@ def _cannot_serve(problem: Problem, backend: str) -> str | None:
     if problem.dtype == "float32":
         return "it takes float16 and bfloat16, not float32"
     for dim in (problem.q.dim, problem.v.dim):
-        if dim % 8 or dim > max(HOPPER.by_dim):
-            return f"it takes head dims that are multiples of 8 up to {max(HOPPER.by_dim)}, not {dim}"
+        if dim % 8 or dim > hopper.WIDEST:
+            return f"it takes head dims that are multiples of 8 up to {hopper.WIDEST}, not {dim}"
+    return None
+
+
+def _only_if_asked(problem: Problem, decode: Decode, backend: str) -> str | None:
+    if backend != "hopper":
+        return None
+    if decode.wanted:
+        return "there are few queries, and portable has the kernel that shares out the keys"
+    if max(problem.q.dim, problem.v.dim) > hopper.WIDEST_ON_A_CARD:
+        return f"its kernels for head dims past {hopper.WIDEST_ON_A_CARD} have not run on a card; backend= selects them"
     return None

@@ -76,6 +76,15 @@ def advance(ring: Ring, at: Cursor) -> Cursor:
 
 
 @gluon.jit
+def unhoisted(slot: gl.tensor, moving: Cursor) -> gl.tensor:
+    """`slot`, made to look as if it changed with a cursor.
+
+    Otherwise the address of each step of a product with its buffer is worked out ahead of the loop, and they spill.
+    """
+    return slot + (moving.slot >> 8)
+
+
+@gluon.jit
 def acquire(ring: Ring, at: Cursor) -> None:
     """A writer waits until every reader has let the slot go."""
     mbarrier.wait(ring.free.index(at.slot), at.phase ^ 1)

@@ -4,6 +4,7 @@ One warp picks tiles and loads. Two warpgroups take 64 keys each, keep their dk 
 scores' gradient in shared memory. A third multiplies that by K and adds it to dq in global memory. With dq a role of
 its own the first two never wait for each other, so one's exponentials overlap the other's products.
 Without `dq_sum` there is no such role, and another kernel makes dq. Scores are transposed: keys by queries.
+Past head dim 128 a tile has 64 keys, and the first two roles are those of `wide`.
 """
 
 from triton.experimental import gluon
@@ -11,17 +12,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies
+from warpwave.attn.hopper import copies, pieces, wide
 from warpwave.attn.hopper.copies import Tensor
-from warpwave.attn.hopper.visit import Shared, Visit, add_block, roomy
+from warpwave.attn.hopper.visit import Shared, Visit, add_block, roomy, store_dk, store_dv
 from warpwave.attn.operands import Order, Sizes
-from warpwave.attn.tiles import lists, ranges, schedule, sequence, variation
+from warpwave.attn.tiles import lists, ranges, schedule, sequence
 from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 from warpwave.runtime import pipeline
-from warpwave.runtime.pipeline import GROUP_ROWS, Cursor
+from warpwave.runtime.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.runtime.renamed import async_load
 
 DQ_COLUMNS = gl.constexpr(64)
@@ -50,31 +51,36 @@ def hopper_backward(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
-    gl.static_assert(SPEC.block_q == GROUP_ROWS and SPEC.block_kv == 2 * GROUP_ROWS)
-    KV_SLOTS: gl.constexpr = 2 if roomy(SPEC) or dq_sum is None else 1
+    WIDE: gl.constexpr = pieces.wide(SPEC)
+    gl.static_assert(SPEC.block_q == GROUP_ROWS and SPEC.block_kv == (1 if WIDE else 2) * GROUP_ROWS)
+    KV_SLOTS: gl.constexpr = 2 if roomy(SPEC) or (dq_sum is None and not WIDE) else 1
+    DQ_SLOTS: gl.constexpr = 1 if WIDE and SPEC.qk_width + SPEC.v_width > 320 else 2  # as many as there is room for
     LINE: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = Shared(
         pipeline.mailboxes(KV_SLOTS),
-        pipeline.buffers(keys.dtype, KV_SLOTS, SPEC.block_kv, SPEC.qk_width),
-        pipeline.buffers(values.dtype, KV_SLOTS, SPEC.block_kv, SPEC.v_width),
-        pipeline.buffers(queries.dtype, SPEC.stages, SPEC.block_q, SPEC.qk_width),
-        pipeline.buffers(douts.dtype, SPEC.stages, SPEC.block_q, SPEC.v_width),
+        pieces.buffers(keys.dtype, KV_SLOTS, SPEC.block_kv, SPEC.qk_width),
+        pieces.buffers(values.dtype, KV_SLOTS, SPEC.block_kv, SPEC.v_width),
+        pieces.buffers(queries.dtype, SPEC.stages, SPEC.block_q, SPEC.qk_width),
+        pieces.buffers(douts.dtype, SPEC.stages, SPEC.block_q, SPEC.v_width),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.block_q], LINE),
         gl.allocate_shared_memory(gl.float32, [SPEC.stages, SPEC.block_q], LINE),
-        None if dq_sum is None else pipeline.buffers(queries.dtype, KV_SLOTS + 1, SPEC.block_kv, SPEC.block_q),
-        None if dq_sum is None else pipeline.buffers(gl.float32, 2, SPEC.block_q, DQ_COLUMNS),
+        None
+        if dq_sum is None and not WIDE
+        else pipeline.buffers(queries.dtype, KV_SLOTS + 1, SPEC.block_kv, SPEC.block_q),
+        None if dq_sum is None else pipeline.buffers(gl.float32, DQ_SLOTS, SPEC.block_q, DQ_COLUMNS),
         pipeline.ring(KV_SLOTS, 1, 2 if dq_sum is None else 3),
         pipeline.ring(SPEC.stages, 1, 2),
-        pipeline.ring(KV_SLOTS + 1, 2, 1),
+        *(_shared_slots() if WIDE else (pipeline.ring(KV_SLOTS + 1, 2, 1), None)),
     )
     queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
     douts, dks, dvs = Tensor(douts, planes[3]), Tensor(dks, planes[4]), Tensor(dvs, planes[5])
     spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    sums = (dks, dvs, spans, varied, shared, table, sizes, order)
     if dq_sum is None:
         gl.warp_specialize(
             [
-                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
-                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+                (_sum, (sums, SPEC, gl.constexpr(0))),
+                (_sum, (sums, SPEC, gl.constexpr(1))),
                 (_load, (queries, keys, values, douts, statistics, varied, shared, table, sizes, order, SPEC)),
             ],
             [4, 1],
@@ -83,14 +89,29 @@ def hopper_backward(
     else:
         gl.warp_specialize(
             [
-                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
-                (_dk_dv, (dks, dvs, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
+                (_sum, (sums, SPEC, gl.constexpr(0))),
+                (_sum, (sums, SPEC, gl.constexpr(1))),
                 (_dq, (Tensor(dq_sum, planes[6]), varied, shared, table, sizes, order, SPEC)),
                 (_load, (queries, keys, values, douts, statistics, varied, shared, table, sizes, order, SPEC)),
             ],
             [4, 4, 1],
             [208, 64, 32],  # Registers a thread. ptxas needs 26 beside a role's accumulators, so dq cannot do with 56.
         )
+
+
+@gluon.jit
+def _sum(arguments: gl.tuple, SPEC: gl.constexpr, GROUP: gl.constexpr) -> None:
+    if pieces.wide(SPEC):
+        wide.dv_or_dk(*arguments, SPEC, GROUP)
+    else:
+        _dk_dv(*arguments, SPEC, GROUP)
+
+
+@gluon.jit
+def _shared_slots() -> tuple[Ring, Ring]:
+    """Two rings over the same two slots, each of which is published twice and then let go once."""
+    weights = pipeline.ring(2, 1, 1)
+    return Ring(pipeline.ring(2, 1, 1).full, weights.free), weights
 
 
 @gluon.jit
@@ -107,8 +128,7 @@ def _load(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
-    KV_BYTES: gl.constexpr = keys.descriptor.block_type.nbytes + values.descriptor.block_type.nbytes
-    Q_BYTES: gl.constexpr = queries.descriptor.block_type.nbytes + douts.descriptor.block_type.nbytes
+    ROW_BYTES: gl.constexpr = 2 * (SPEC.qk_width + SPEC.v_width)
     work, kv_at, at = schedule.first_work(order), pipeline.start(), pipeline.start()
     while work < order.total:
         tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
@@ -116,9 +136,10 @@ def _load(
             reach = ranges.query_blocks(tile, sizes, SPEC)
             source = copies.keys_of(tile, kv_head)
             pipeline.post(shared.work, shared.kv_ring, kv_at, work)
-            pipeline.expect(shared.kv_ring, kv_at, KV_BYTES)
-            copies.load(keys, source, tile.first, shared.k.index(kv_at.slot), shared.kv_ring, kv_at)
-            copies.load(values, source, tile.first, shared.v.index(kv_at.slot), shared.kv_ring, kv_at)
+            pipeline.expect(shared.kv_ring, kv_at, SPEC.block_kv * ROW_BYTES)
+            k, v = pieces.block(shared.k, kv_at.slot, SPEC.qk_width), pieces.block(shared.v, kv_at.slot, SPEC.v_width)
+            copies.load(keys, source, tile.first, k, shared.kv_ring, kv_at)
+            copies.load(values, source, tile.first, v, shared.kv_ring, kv_at)
             kv_at = pipeline.advance(shared.kv_ring, kv_at)
             for q_head in range(head * order.share, (head + 1) * order.share):
                 blocks, rows = lists.ranks(reach, tile, q_head, varied, SPEC), copies.queries_of(tile, q_head)
@@ -126,11 +147,11 @@ def _load(
                     first = lists.block(ranges.edges_first(blocks, n), tile, q_head, varied, SPEC) * SPEC.block_q
                     pipeline.acquire(shared.q_ring, at)
                     _load_statistics(statistics, tile, q_head, first, shared, at, sizes)
-                    pipeline.expect(shared.q_ring, at, Q_BYTES)
-                    copies.load(queries, rows, first, shared.q.index(at.slot), shared.q_ring, at)
-                    copies.load(douts, rows, first, shared.dout.index(at.slot), shared.q_ring, at)
+                    pipeline.expect(shared.q_ring, at, SPEC.block_q * ROW_BYTES)
+                    copies.load(queries, rows, first, pieces.block(shared.q, at.slot, SPEC.qk_width), shared.q_ring, at)
+                    copies.load(douts, rows, first, pieces.block(shared.dout, at.slot, SPEC.v_width), shared.q_ring, at)
                     at = pipeline.advance(shared.q_ring, at)
-            for _group in gl.static_range(2):  # Empty slots for dk and dv.
+            for _rows in gl.static_range(SPEC.block_kv // GROUP_ROWS):  # Empty slots for dk and dv.
                 pipeline.acquire(shared.q_ring, at)
                 pipeline.publish(shared.q_ring, at)
                 at = pipeline.advance(shared.q_ring, at)
@@ -172,10 +193,9 @@ def _dk_dv(
         reach = ranges.query_blocks(tile, sizes, SPEC)
         first = tile.first + GROUP * GROUP_ROWS
         if KEYS_IN_REGISTERS:
-            k, v = _own_keys(shared, kv_at.slot, GROUP)
-            k, v = k.load(pipeline.left_operand(SPEC.block_q)), v.load(pipeline.left_operand(SPEC.block_q))
-        dk = gl.zeros([GROUP_ROWS, SPEC.qk_width], gl.float32, pipeline.accumulator(SPEC.qk_width))
-        dv = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
+            k, v = _own_keys(shared, kv_at.slot, SPEC, GROUP)
+            k, v = pieces.in_registers(k, SPEC.block_q), pieces.in_registers(v, SPEC.block_q)
+        dk, dv = pieces.zeros(SPEC.qk_width), pieces.zeros(SPEC.v_width)
         for q_head in range(head * order.share, (head + 1) * order.share):
             blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
             streams = streams_of(tile, q_head, varied) if SPEC.dropout else None
@@ -183,7 +203,7 @@ def _dk_dv(
                 for n in range(ranges.count(blocks, EDGE)):
                     q_first = lists.block(ranges.nth(blocks, n, EDGE), tile, q_head, varied, SPEC) * SPEC.block_q
                     if not KEYS_IN_REGISTERS:
-                        k, v = _own_keys(shared, _unhoisted(kv_at.slot, at), GROUP)
+                        k, v = _own_keys(shared, pipeline.unhoisted(kv_at.slot, at), SPEC, GROUP)
                     visit = Visit(tile, q_head, q_first, first, streams, at, ds_at)
                     dk, dv = add_block(dk, dv, k, v, visit, spans, varied, shared, sizes, SPEC, GROUP, EDGE == 1)
                     at, ds_at = pipeline.advance(shared.q_ring, at), pipeline.advance(shared.ds_ring, ds_at)
@@ -192,9 +212,8 @@ def _dk_dv(
         second = pipeline.advance(shared.q_ring, at)
         own, other = (at, second) if GROUP == 0 else (second, at)
         pipeline.wait(shared.q_ring, own)
-        dv = variation.rescaled(dv, varied, SPEC)
-        copies.store(dvs, copies.keys_of(tile, head), first, shared.dout.index(own.slot), dv)
-        copies.store(dks, copies.keys_of(tile, head), first, shared.q.index(own.slot), dk * sizes.scale)
+        store_dv(dvs, copies.keys_of(tile, head), first, dv, varied, shared, own, SPEC)
+        store_dk(dks, copies.keys_of(tile, head), first, dk, sizes, shared, own, SPEC)
         pipeline.skip(shared.q_ring, other)
         tma.store_wait(0)
         pipeline.release(shared.q_ring, own)
@@ -203,18 +222,10 @@ def _dk_dv(
 
 
 @gluon.jit
-def _own_keys(shared: Shared, slot: gl.tensor, GROUP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _own_keys(shared: Shared, slot: gl.tensor, SPEC: gl.constexpr, GROUP: gl.constexpr) -> tuple[gl.tuple, gl.tuple]:
     k, v = shared.k.index(slot), shared.v.index(slot)
-    return k.slice(GROUP * GROUP_ROWS, GROUP_ROWS), v.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-
-
-@gluon.jit
-def _unhoisted(slot: gl.tensor, moving: Cursor) -> gl.tensor:
-    """`slot`, made to look as if it changed with a cursor.
-
-    Otherwise the addresses of all 16 pieces of K and V are worked out ahead of the loop, and spill.
-    """
-    return slot + (moving.slot >> 8)
+    k, v = k.slice(GROUP * GROUP_ROWS, GROUP_ROWS), v.slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    return pieces.down_to((k,), SPEC.qk_dim), pieces.down_to((v,), SPEC.v_dim)
 
 
 @gluon.jit
@@ -234,14 +245,14 @@ def _dq(
                 ds = shared.ds.index(at.slot).permute((1, 0))
                 pipeline.wait(shared.ds_ring, at)
                 for COLUMN in gl.static_range(0, SPEC.qk_width, DQ_COLUMNS):
-                    k = shared.k.index(_unhoisted(kv_at.slot, at)).slice(COLUMN, DQ_COLUMNS, dim=1)
-                    dq_next = warpgroup_mma(ds, k, unused, use_acc=False, is_async=True)
-                    tma.store_wait(1)
+                    k = pieces.block(shared.k, pipeline.unhoisted(kv_at.slot, at), SPEC.qk_width)
+                    dq_next = warpgroup_mma(ds, pieces.cut(k, COLUMN, DQ_COLUMNS), unused, use_acc=False, is_async=True)
+                    tma.store_wait(shared.dq.shape[0] - 1)
                     dq = warpgroup_mma_wait(0, deps=[dq_next])
                     if SPEC.qk_width == COLUMN + DQ_COLUMNS:
                         pipeline.release(shared.ds_ring, at)
                     copies.add(dq_sum, copies.queries_of(tile, q_head), first, COLUMN, shared.dq.index(turn), dq)
-                    turn ^= 1
+                    turn ^= shared.dq.shape[0] - 1
                 at = pipeline.advance(shared.ds_ring, at)
         pipeline.release(shared.kv_ring, kv_at)
         kv_at = pipeline.advance(shared.kv_ring, kv_at)

@@ -11,9 +11,10 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from warpwave.attn.operands import Strides
 from warpwave.attn.problem import Axes
@@ -76,19 +77,41 @@ def keys_of(tile: Tile, head: gl.tensor) -> Source:
 
 
 @gluon.jit
-def load(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, ring: Ring, at: Cursor) -> None:
+def load(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, ring: Ring, at: Cursor) -> None:
     """Start to copy a block from position `first`. Columns past the head dim are zeros too."""
-    corner, full = _corner(tensor, source, first, 0), ring.full.index(at.slot)
-    tma_load(tensor.descriptor, corner, full, _as_block(buffer, tensor.descriptor))
+    for i in gl.static_range(len(block)):
+        corner, full = _corner(tensor, source, first, i * block[i].shape[1]), ring.full.index(at.slot)
+        tma_load(tensor.descriptor, corner, full, _as_block(block[i], tensor.descriptor))
 
 
 @gluon.jit
-def store(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x: gl.tensor) -> None:
-    """Start to write `x` at position `first`. `buffer` is busy until `tma.store_wait`."""
+def store(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, x: gl.tuple) -> None:
+    """Start to write `x` at position `first`. `block` is busy until `tma.store_wait`."""
+    for i in gl.static_range(len(x)):
+        _store(tensor, source, first, i * x[i].shape[1], block[i], x[i])
+
+
+@gluon.jit
+def store_through(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x: gl.tuple) -> None:
+    """Like `store`, but through one buffer, which may be narrower than `x` and is then used again and again."""
+    if x[0].shape[1] > buffer.shape[1]:
+        halves = x[0].reshape([x[0].shape[0], 2, x[0].shape[1] // 2]).permute(0, 2, 1).split()
+        store_through(tensor, source, first, buffer, halves)
+    else:
+        for i in gl.static_range(len(x)):
+            if i > 0:
+                tma.store_wait(0)
+                tl.debug_barrier()  # Only the thread that started the copy has waited for it.
+            _store(tensor, source, first, i * buffer.shape[1], buffer, x[i])
+
+
+@gluon.jit
+def _store(
+    tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor, buffer: gl.tensor, x: gl.tensor
+) -> None:
     buffer.store(x.to(buffer.dtype))
     fence_async_shared()
-    corner = _corner(tensor, source, first, 0)
-    tma_store(tensor.descriptor, corner, _as_block(buffer, tensor.descriptor))
+    tma_store(tensor.descriptor, _corner(tensor, source, first, column), _as_block(buffer, tensor.descriptor))
 
 
 @gluon.jit

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, dropout, positions
+from warpwave.attn.hopper import copies, dropout, pieces, positions
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import lists, ranges, schedule, scores, sequence, softmax, variation
@@ -62,13 +62,14 @@ def hopper_forward(
     SPEC: gl.constexpr,
 ) -> None:
     gl.static_assert(SPEC.block_q == GROUPS * GROUP_ROWS)
+    Q_SLOTS: gl.constexpr = 1 if pieces.wide(SPEC) else 2
     shared = Shared(
-        pipeline.mailboxes(2),
-        pipeline.buffers(queries.dtype, 2 * GROUPS, GROUP_ROWS, SPEC.qk_width),
-        pipeline.buffers(keys.dtype, SPEC.stages, SPEC.block_kv, SPEC.qk_width),
-        pipeline.buffers(values.dtype, SPEC.stages, SPEC.block_kv, SPEC.v_width),
-        pipeline.buffers(out.dtype, GROUPS, GROUP_ROWS, SPEC.v_width),
-        pipeline.ring(2, 1, GROUPS),
+        pipeline.mailboxes(Q_SLOTS),
+        pieces.buffers(queries.dtype, Q_SLOTS * GROUPS, GROUP_ROWS, SPEC.qk_width),
+        pieces.buffers(keys.dtype, SPEC.stages, SPEC.block_kv, SPEC.qk_width),
+        pieces.buffers(values.dtype, SPEC.stages, SPEC.block_kv, SPEC.v_width),
+        pipeline.buffers(out.dtype, GROUPS, GROUP_ROWS, out.block_shape[4]),
+        pipeline.ring(Q_SLOTS, 1, GROUPS),
         pipeline.ring(SPEC.stages, 1, GROUPS),
         pipeline.ring(SPEC.stages, 1, GROUPS),
     )
@@ -112,9 +113,10 @@ def _load(
         tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_q, False)
         if table is None or tile.q_len > 0:
             pipeline.post(shared.work, shared.q_ring, q_at, work)
-            pipeline.expect(shared.q_ring, q_at, GROUPS * queries.descriptor.block_type.nbytes)
+            pipeline.expect(shared.q_ring, q_at, 2 * SPEC.block_q * SPEC.qk_width)
             for group in gl.static_range(GROUPS):
-                q, first = shared.q.index(q_at.slot * GROUPS + group), tile.first + group * GROUP_ROWS
+                q = pieces.block(shared.q, q_at.slot * GROUPS + group, SPEC.qk_width)
+                first = tile.first + group * GROUP_ROWS
                 copies.load(queries, copies.queries_of(tile, head), first, q, shared.q_ring, q_at)
             q_at = pipeline.advance(shared.q_ring, q_at)
             lo, hi = _loaded_blocks(tile, head, varied, sizes, SPEC)
@@ -122,11 +124,11 @@ def _load(
             for n in range(hi - lo):
                 at = lists.block(hi - 1 - n, tile, head, varied, SPEC) * SPEC.block_kv
                 pipeline.acquire(shared.k_ring, kv_at)
-                pipeline.expect(shared.k_ring, kv_at, keys.descriptor.block_type.nbytes)
-                copies.load(keys, source, at, shared.k.index(kv_at.slot), shared.k_ring, kv_at)
+                pipeline.expect(shared.k_ring, kv_at, 2 * SPEC.block_kv * SPEC.qk_width)
+                copies.load(keys, source, at, pieces.block(shared.k, kv_at.slot, SPEC.qk_width), shared.k_ring, kv_at)
                 pipeline.acquire(shared.v_ring, kv_at)
-                pipeline.expect(shared.v_ring, kv_at, values.descriptor.block_type.nbytes)
-                copies.load(values, source, at, shared.v.index(kv_at.slot), shared.v_ring, kv_at)
+                pipeline.expect(shared.v_ring, kv_at, 2 * SPEC.block_kv * SPEC.v_width)
+                copies.load(values, source, at, pieces.block(shared.v, kv_at.slot, SPEC.v_width), shared.v_ring, kv_at)
                 kv_at = pipeline.advance(shared.k_ring, kv_at)
         work = schedule.next_work(work, table, order)
     pipeline.post(shared.work, shared.q_ring, q_at, work)
@@ -148,6 +150,8 @@ def _attend(
 ) -> None:
     """One warpgroup's queries of every tile. Keys go last to first, so a causal mask meets only the first block."""
     ROW: gl.constexpr = gl.SliceLayout(1, pipeline.accumulator(SPEC.block_kv))
+    # With one slot for q, the sooner it is let go the sooner the next tile's queries arrive.
+    FREES_Q_AT_ONCE: gl.constexpr = _holds_queries(SPEC) and pieces.wide(SPEC)
     q_at, at = pipeline.start(), pipeline.start()
     work = pipeline.receive(shared.work, shared.q_ring, q_at)
     while work < order.total:
@@ -162,9 +166,11 @@ def _attend(
         lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
         at = _skip(shared, at, loaded_hi - hi)
         rows = Queries(tile, head, first, bounds, blocks)
-        q = shared.q.index(q_at.slot * GROUPS + GROUP)
-        if not (SPEC.unbounded and SPEC.v_width > 64):  # Such a mod may well need the registers.
-            q = q.load(pipeline.left_operand(SPEC.block_kv))  # Each product then reads a third less shared memory.
+        q = _own_queries(shared, q_at.slot, SPEC, GROUP)
+        if _holds_queries(SPEC):
+            q = pieces.in_registers(q, SPEC.block_kv)
+        if FREES_Q_AT_ONCE:
+            pipeline.release(shared.q_ring, q_at)
 
         kv_first = lists.block(hi - 1, tile, head, varied, SPEC) * SPEC.block_kv
         s_next = _start_scores(q, shared, at, SPEC)
@@ -179,50 +185,67 @@ def _attend(
         s = _modified(s, hi - 1, kv_first, rows, spans, varied, sizes, SPEC)
         state, s, _ = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
         p = _as_operand(s, words if SPEC.dropout else None, shared.v.dtype, SPEC)
-        acc = gl.zeros([GROUP_ROWS, SPEC.v_width], gl.float32, pipeline.accumulator(SPEC.v_width))
+        acc = pieces.zeros(SPEC.v_width)
         for n in range(1, hi - lo):
             # This block's scores are issued ahead of the product of the last one's weights and values.
             last, at = at, pipeline.advance(shared.k_ring, at)
             kv_first = lists.block(hi - 1 - n, tile, head, varied, SPEC) * SPEC.block_kv
-            s_next = _start_scores(q, shared, at, SPEC)
-            acc_next = _start_values(p, acc, shared, last)
+            if pieces.wide(SPEC) and not _holds_queries(SPEC):
+                s_next = _start_scores(_own_queries(shared, pipeline.unhoisted(0, at), SPEC, GROUP), shared, at, SPEC)
+            else:
+                s_next = _start_scores(q, shared, at, SPEC)
+            acc_next = _start_values(p, acc, shared, last, SPEC)
             if SPEC.dropout:
                 words = dropout.draw(first, kv_first, streams, varied.numbers.rate, SPEC.block_kv, False)
-            s = warpgroup_mma_wait(1, deps=[s_next])
+            s = warpgroup_mma_wait(len(acc), deps=[s_next])
             pipeline.release(shared.k_ring, at)
             s = _modified(s, hi - 1 - n, kv_first, rows, spans, varied, sizes, SPEC)
             state, s, rescale = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
-            acc, p = warpgroup_mma_wait(0, deps=[acc_next, p])
+            acc = pieces.finish_sums(acc_next, p)
             pipeline.release(shared.v_ring, last)
             p = _as_operand(s, words if SPEC.dropout else None, shared.v.dtype, SPEC)
             acc = _scale_rows(acc, rescale)
-        acc_last = _start_values(p, acc, shared, at)
-        pipeline.release(shared.q_ring, q_at)
+        acc_last = _start_values(p, acc, shared, at, SPEC)
+        if not FREES_Q_AT_ONCE:
+            pipeline.release(shared.q_ring, q_at)
 
         norm, row_lse = variation.finish(state, head, varied, SPEC)
         wanted = q_idx < sequence.unless_null(lse, tile.q_len)
         gl.store(lse + sequence.statistics_offset(tile, head, sizes) + q_idx, row_lse, mask=wanted)
         tma.store_wait(0)
-        acc, p = warpgroup_mma_wait(0, deps=[acc_last, p])
+        acc = pieces.finish_sums(acc_last, p)
         pipeline.release(shared.v_ring, at)
-        copies.store(out, copies.queries_of(tile, head), first, shared.out.index(GROUP), _scale_rows(acc, norm))
+        copies.store_through(out, copies.queries_of(tile, head), first, shared.out.index(GROUP), _scale_rows(acc, norm))
         at = _skip(shared, pipeline.advance(shared.k_ring, at), lo - loaded_lo)
         q_at = pipeline.advance(shared.q_ring, q_at)
         work = pipeline.receive(shared.work, shared.q_ring, q_at)
     tma.store_wait(0)
 
 
+@gluon.constexpr_function
+def _holds_queries(SPEC: gl.constexpr) -> bool:
+    """Whether q fits in registers, where each product reads a third less shared memory or better."""
+    taken = SPEC.qk_width.value // 4 + SPEC.v_width.value // 2 + 3 * SPEC.block_kv.value // 4
+    return taken <= (160 if SPEC.unbounded.value else 192)  # Such a mod may well need the registers.
+
+
 @gluon.jit
-def _start_scores(q: gl.tensor, shared: Shared, at: Cursor, SPEC: gl.constexpr) -> gl.tensor:
+def _own_queries(shared: Shared, slot: gl.tensor, SPEC: gl.constexpr, GROUP: gl.constexpr) -> gl.tuple:
+    return pieces.down_to(pieces.block(shared.q, slot * GROUPS + GROUP, SPEC.qk_width), SPEC.qk_dim)
+
+
+@gluon.jit
+def _start_scores(q: gl.tuple, shared: Shared, at: Cursor, SPEC: gl.constexpr) -> gl.tensor:
     unused = gl.zeros([GROUP_ROWS, SPEC.block_kv], gl.float32, pipeline.accumulator(SPEC.block_kv))
     pipeline.wait(shared.k_ring, at)
-    return warpgroup_mma(q, shared.k.index(at.slot).permute((1, 0)), unused, use_acc=False, is_async=True)
+    k = pieces.down_to(pieces.block(shared.k, at.slot, SPEC.qk_width), SPEC.qk_dim)
+    return pieces.start_dots(q, k, unused, False)
 
 
 @gluon.jit
-def _start_values(p: gl.tensor, acc: gl.tensor, shared: Shared, at: Cursor) -> gl.tensor:
+def _start_values(p: gl.tensor, acc: gl.tuple, shared: Shared, at: Cursor, SPEC: gl.constexpr) -> gl.tuple:
     pipeline.wait(shared.v_ring, at)
-    return warpgroup_mma(p, shared.v.index(at.slot), acc, is_async=True)
+    return pieces.start_sums(p, pieces.block(shared.v, at.slot, SPEC.v_width), acc)
 
 
 @gluon.jit
@@ -230,12 +253,13 @@ def _as_operand(p: gl.tensor, words: gl.tuple, DTYPE: gl.constexpr, SPEC: gl.con
     if SPEC.dropout:
         p = pipeline.narrow(p, DTYPE)
         p = dropout.where_kept(p, gl.zeros_like(p), words, False)
-    return gl.convert_layout(p.to(DTYPE), pipeline.left_operand(SPEC.v_width))
+    return pieces.as_weights(p.to(DTYPE), SPEC.v_width)
 
 
 @gluon.jit
-def _scale_rows(x: gl.tensor, by: gl.tensor) -> gl.tensor:
-    return x * gl.convert_layout(by, gl.SliceLayout(1, x.type.layout))[:, None]
+def _scale_rows(acc: gl.tuple, by: gl.tensor) -> gl.tuple:
+    by = gl.convert_layout(by, gl.SliceLayout(1, acc[0].type.layout))[:, None]
+    return [x * by for x in acc]
 
 
 @gluon.jit

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from warpwave.attn import operands
+from warpwave.attn.hopper import pieces, tuning
 from warpwave.attn.hopper.backward import DQ_COLUMNS, hopper_backward
 from warpwave.attn.hopper.bookends import hopper_begin_backward, hopper_finish_backward
 from warpwave.attn.hopper.copies import Planes, describe
@@ -25,11 +26,13 @@ _FINISH_BLOCK = 2048
 def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
     """`inputs` holds the strides of q, k and v."""
     spec = _spec(problem, plan.tiles["forward"])
+    qk, v = pieces.columns(spec.qk_width), pieces.columns(spec.v_width)
+    out = 64 if spec.qk_width == 192 else v  # What shared memory has room for.
     tensors = (
-        describe(problem.q, inputs[0], _ROWS, spec.qk_width),
-        describe(problem.k, inputs[1], spec.block_kv, spec.qk_width),
-        describe(problem.v, inputs[2], spec.block_kv, spec.v_width),
-        describe(problem.out, operands.new_strides(problem, problem.out), _ROWS, spec.v_width),
+        describe(problem.q, inputs[0], _ROWS, qk),
+        describe(problem.k, inputs[1], spec.block_kv, qk),
+        describe(problem.v, inputs[2], spec.block_kv, v),
+        describe(problem.out, operands.new_strides(problem, problem.out), _ROWS, out),
     )
     return _launch(hopper_forward, problem, plan, spec, tensors, warpgroups=3)
 
@@ -52,13 +55,14 @@ def backward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...], splits: 
     """`inputs` holds the strides of q, k, v and dout."""
     spec = _spec(problem, plan.tiles["backward"])
     dk, dv = operands.split_heads(problem, splits)
+    qk, v = pieces.columns(spec.qk_width), pieces.columns(spec.v_width)
     tensors = (
-        describe(problem.q, inputs[0], spec.block_q, spec.qk_width),
-        describe(problem.k, inputs[1], spec.block_kv, spec.qk_width),
-        describe(problem.v, inputs[2], spec.block_kv, spec.v_width),
-        describe(problem.out, inputs[3], spec.block_q, spec.v_width),
-        describe(dk, operands.new_strides(problem, dk), _ROWS, spec.qk_width),
-        describe(dv, operands.new_strides(problem, dv), _ROWS, spec.v_width),
+        describe(problem.q, inputs[0], spec.block_q, qk),
+        describe(problem.k, inputs[1], spec.block_kv, qk),
+        describe(problem.v, inputs[2], spec.block_kv, v),
+        describe(problem.out, inputs[3], spec.block_q, v),
+        describe(dk, operands.new_strides(problem, dk), _ROWS, qk),
+        describe(dv, operands.new_strides(problem, dv), _ROWS, v),
         describe(problem.q, operands.new_strides(problem, problem.q), _ROWS, DQ_COLUMNS.value, bits=32),
     )
     return _launch(hopper_backward, problem, plan, spec, tensors[: 6 + with_dq], warpgroups=3 + with_dq, splits=splits)
@@ -71,10 +75,10 @@ def finish_backward(problem: Problem, plan: Plan) -> Launch:
 
 
 def _spec(problem: Problem, tiles: Tiles) -> Spec:
-    """TMA pads a head dim with zeros and does all addressing, so one kernel serves every dim of a width."""
+    """TMA pads a head dim with zeros and does all addressing, so a kernel knows it only to the next multiple of 16."""
     spec = operands.spec_of(problem, tiles, (Strides(0, 0, 0),))
-    qk, v = max(spec.qk_width, 64), max(spec.v_width, 64)
-    return dataclasses.replace(spec, qk_dim=qk, qk_width=qk, v_dim=v, v_width=v)
+    qk, v = (16 * operands.cdiv(dim, 16) for dim in (spec.qk_dim, spec.v_dim))
+    return dataclasses.replace(spec, qk_dim=qk, qk_width=tuning.width(qk), v_dim=v, v_width=tuning.width(v))
 
 
 def _launch(

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma_wait
 
-from warpwave.attn.hopper import dropout, positions
+from warpwave.attn.hopper import copies, dropout, pieces, positions
+from warpwave.attn.hopper.copies import Source, Tensor
 from warpwave.attn.operands import Sizes
 from warpwave.attn.tiles import softmax, variation
 from warpwave.attn.tiles.scores import Spans
@@ -29,6 +30,7 @@ class Shared(NamedTuple):
     kv_ring: Ring  # for work, k and v
     q_ring: Ring  # for q, dout and both statistics
     ds_ring: Ring
+    weights_ring: Ring  # for the same slots before that, where the warpgroups share their keys
 
 
 class Visit(NamedTuple):
@@ -51,10 +53,10 @@ def roomy(SPEC: gl.constexpr) -> bool:
 
 @gluon.jit
 def add_block(
-    dk: gl.tensor,
-    dv: gl.tensor,
-    k: gl.tensor,
-    v: gl.tensor,
+    dk: gl.tuple,
+    dv: gl.tuple,
+    k: gl.tuple,
+    v: gl.tuple,
     visit: Visit,
     spans: Spans,
     varied: Variation,
@@ -63,11 +65,66 @@ def add_block(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
     EDGE: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
+) -> tuple[gl.tuple, gl.tuple]:
     """Add one block of queries to dk and dv, and hand the scores' gradient on."""
+    QUERY: gl.constexpr = gl.SliceLayout(0, pipeline.accumulator(SPEC.block_q))
+    at, ds_at = visit.at, visit.ds_at
+    q, dout = pieces.block(shared.q, at.slot, SPEC.qk_width), pieces.block(shared.dout, at.slot, SPEC.v_width)
+    p, sloped, dp_early, words = weights(k, v if roomy(SPEC) else (), visit, spans, varied, shared, sizes, SPEC, EDGE)
+    if roomy(SPEC):
+        _acquire_ds(shared, ds_at)
+        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
+        dp = warpgroup_mma_wait(0, deps=dp_early)
+        dv = pieces.start_sums(p, dout, dv)
+    else:  # Beside dk and dv there is no room for two float32 tiles, so the weights are narrowed before dp is made.
+        if SPEC.sloped or SPEC.dropout:  # Nor for dp beside two narrow ones.
+            dv = pieces.start_sums(p, dout, dv)
+            _acquire_ds(shared, ds_at)
+            dv = pieces.finish_sums(dv, p)
+            dp = warpgroup_mma_wait(0, deps=[start_dp(v, shared, at, SPEC)])
+        else:
+            dp_next = start_dp(v, shared, at, SPEC)
+            dv = pieces.start_sums(p, dout, dv)
+            _acquire_ds(shared, ds_at)
+            dp = warpgroup_mma_wait(len(dv), deps=[dp_next])
+        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
+    ds = score_gradient(sloped, dp, delta, words, varied, shared.q.dtype, SPEC)
+
+    ds_left = pieces.as_weights(ds, SPEC.qk_width)
+    dk = pieces.start_sums(ds_left, q, dk)
+    if shared.ds is not None:
+        shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
+        fence_async_shared()
+        pipeline.publish(shared.ds_ring, ds_at)
+    if not roomy(SPEC) and (SPEC.sloped or SPEC.dropout):
+        dk = pieces.finish_sums(dk, ds_left)
+    else:  # At these widths each is one piece.
+        both = warpgroup_mma_wait(0, deps=[dk[0], dv[0], p, ds_left])
+        dk, dv = both[0:1], both[1:2]
+    pipeline.release(shared.q_ring, at)
+    return dk, dv
+
+
+@gluon.jit
+def weights(
+    k: gl.tuple,
+    v: gl.tuple,
+    visit: Visit,
+    spans: Spans,
+    varied: Variation,
+    shared: Shared,
+    sizes: Sizes,
+    SPEC: gl.constexpr,
+    EDGE: gl.constexpr,
+) -> gl.tuple:
+    """Wait for the block. Gives its weights after dropout, for dv; and before it, times the mod's slope, for dk.
+
+    Then come dp in a tuple, which is started meanwhile unless `v` is empty, and dropout's words.
+    """
     SCORES: gl.constexpr = pipeline.accumulator(SPEC.block_q)
     QUERY: gl.constexpr = gl.SliceLayout(0, SCORES)
-    at, ds_at = visit.at, visit.ds_at
+    DTYPE: gl.constexpr = shared.q.dtype
+    at = visit.at
     site = positions.site_of(visit.tile, visit.head, visit.q_first, visit.kv_first, SPEC.block_q, True)
     # The mask, and a mod that only adds, are the product's addend, so are made while the scores' registers are free.
     AHEAD: gl.constexpr = SPEC.score is None or SPEC.additive
@@ -76,70 +133,52 @@ def add_block(
         mask = variation.addend(mask, site, varied, sizes, SPEC)
     if AHEAD and EDGE:
         mask = gl.where(variation.seen_from_keys(site, spans, varied, sizes, SPEC), mask, float("-inf"))
-    q, dout = shared.q.index(at.slot), shared.dout.index(at.slot)
+    q = pieces.down_to(pieces.block(shared.q, at.slot, SPEC.qk_width), SPEC.qk_dim)
     pipeline.wait(shared.q_ring, at)
-    s_next = warpgroup_mma(k, q.permute((1, 0)), mask, use_acc=(AHEAD and EDGE) or SPEC.additive, is_async=True)
+    s_next = pieces.start_dots(k, q, mask, (AHEAD and EDGE) or SPEC.additive)
     if AHEAD and not SPEC.dropout:
         lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
-    if roomy(SPEC):
-        dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-    if SPEC.dropout:
-        words = dropout.draw(visit.q_first, visit.kv_first, visit.streams, varied.numbers.rate, SPEC.block_q, True)
-    s = warpgroup_mma_wait(1 if roomy(SPEC) else 0, deps=[s_next])
+    dp_next = (start_dp(v, shared, at, SPEC),) if len(v) > 0 else ()
+    words = dropped(visit, varied, SPEC)
+    s = warpgroup_mma_wait(len(v), deps=[s_next])
     if SPEC.dropout or not AHEAD:  # Until now there were no registers for it.
         lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
     if AHEAD:
         scale_log2 = sizes.scale_log2 * sizes.scale if SPEC.scaled else sizes.scale_log2
-        p = softmax.weights(s, lse_log2, scale_log2, q.dtype, SPEC.unbounded)
+        p = softmax.weights(s, lse_log2, scale_log2, DTYPE, SPEC.unbounded)
         sloped = p
     else:
-        p, sloped = variation.weights(s, lse_log2, site, varied, sizes, q.dtype, SPEC)
+        p, sloped = variation.weights(s, lse_log2, site, varied, sizes, DTYPE, SPEC)
     if EDGE and not AHEAD:
         seen = variation.seen_from_keys(site, spans, varied, sizes, SPEC)
         p, sloped = gl.where(seen, p, 0.0), gl.where(seen, sloped, 0.0)
-    p = pipeline.narrow(p, q.dtype)
+    p = pipeline.narrow(p, DTYPE)
     if SPEC.dropout:
         p = dropout.where_kept(p, gl.zeros_like(p), words, True)
-    p_left = gl.convert_layout(p, pipeline.left_operand(SPEC.v_width))
+    p = pieces.as_weights(p, SPEC.v_width)
     if not roomy(SPEC) or SPEC.dropout or SPEC.sloped:
-        sloped = pipeline.narrow(sloped, q.dtype)
-
-    if roomy(SPEC):
-        _acquire_ds(shared, ds_at)
-        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
-        dp = warpgroup_mma_wait(0, deps=[dp_next])
-        dv = warpgroup_mma(p_left, dout, dv, is_async=True)
-    else:  # Beside dk and dv there is no room for two float32 tiles, so the weights are narrowed before dp is made.
-        if SPEC.sloped or SPEC.dropout:  # Nor for dp beside two narrow ones.
-            dv = warpgroup_mma(p_left, dout, dv, is_async=True)
-            _acquire_ds(shared, ds_at)
-            dv, p_left = warpgroup_mma_wait(0, deps=[dv, p_left])
-            dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-            dp = warpgroup_mma_wait(0, deps=[dp_next])
-        else:
-            dp_next = warpgroup_mma(v, dout.permute((1, 0)), gl.zeros_like(mask), use_acc=False, is_async=True)
-            dv = warpgroup_mma(p_left, dout, dv, is_async=True)
-            _acquire_ds(shared, ds_at)
-            dp = warpgroup_mma_wait(1, deps=[dp_next])
-        delta = shared.delta.index(at.slot).load(QUERY)[None, :]
-    ds = _score_gradient(sloped, dp, delta, words if SPEC.dropout else None, varied, q.dtype, SPEC)
-
-    ds_left = gl.convert_layout(ds, pipeline.left_operand(SPEC.qk_width))
-    dk_next = warpgroup_mma(ds_left, q, dk, is_async=True)
-    if shared.ds is not None:
-        shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
-        fence_async_shared()
-        pipeline.publish(shared.ds_ring, ds_at)
-    if not roomy(SPEC) and (SPEC.sloped or SPEC.dropout):
-        dk, ds_left = warpgroup_mma_wait(0, deps=[dk_next, ds_left])
-    else:
-        dk, dv, p_left, ds_left = warpgroup_mma_wait(0, deps=[dk_next, dv, p_left, ds_left])
-    pipeline.release(shared.q_ring, at)
-    return dk, dv
+        sloped = pipeline.narrow(sloped, DTYPE)
+    return p, sloped, dp_next, words
 
 
 @gluon.jit
-def _score_gradient(
+def start_dp(v: gl.tuple, shared: Shared, at: Cursor, SPEC: gl.constexpr) -> gl.tensor:
+    unused = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, pipeline.accumulator(SPEC.block_q))
+    dout = pieces.down_to(pieces.block(shared.dout, at.slot, SPEC.v_width), SPEC.v_dim)
+    return pieces.start_dots(v, dout, unused, False)
+
+
+@gluon.jit
+def dropped(visit: Visit, varied: Variation, SPEC: gl.constexpr) -> gl.tuple:
+    """Dropout's words for the block; without dropout, none."""
+    if SPEC.dropout:
+        return dropout.draw(visit.q_first, visit.kv_first, visit.streams, varied.numbers.rate, SPEC.block_q, True)
+    else:
+        return ()
+
+
+@gluon.jit
+def score_gradient(
     p: gl.tensor,
     dp: gl.tensor,
     delta: gl.tensor,
@@ -165,3 +204,34 @@ def _score_gradient(
 def _acquire_ds(shared: Shared, at: Cursor) -> None:
     if shared.ds is not None:
         pipeline.acquire(shared.ds_ring, at)
+
+
+@gluon.jit
+def store_dk(
+    dks: Tensor,
+    source: Source,
+    first: gl.tensor,
+    dk: gl.tuple,
+    sizes: Sizes,
+    shared: Shared,
+    at: Cursor,
+    SPEC: gl.constexpr,
+) -> None:
+    """Through an empty slot of q."""
+    copies.store(dks, source, first, pieces.block(shared.q, at.slot, SPEC.qk_width), [x * sizes.scale for x in dk])
+
+
+@gluon.jit
+def store_dv(
+    dvs: Tensor,
+    source: Source,
+    first: gl.tensor,
+    dv: gl.tuple,
+    varied: Variation,
+    shared: Shared,
+    at: Cursor,
+    SPEC: gl.constexpr,
+) -> None:
+    """Through an empty slot of dout."""
+    dv = [variation.rescaled(x, varied, SPEC) for x in dv]
+    copies.store(dvs, source, first, pieces.block(shared.dout, at.slot, SPEC.v_width), dv)
