@@ -1,6 +1,6 @@
 """Where the tests run: on the GPU if there is one, else on the CPU with Triton's interpreter.
 
-With `--emulate gfx1100` or `--emulate sm90` they run on the CPU, through the assembly that Triton makes for that target.
+With `--emulate gfx1100` or `sm90` they run on the CPU, through the assembly that Triton makes for that target.
 """
 
 import importlib.util

@@ -12,6 +12,7 @@ from warpwave.runtime import versions
 
 if importlib.util.find_spec("triton") is None:
     collect_ignore = ["test_attention.py", "test_kernels.py", "test_matrix.py", "test_quantised.py"]
+    collect_ignore_glob = ["test_hopper*.py"]
 
 _POOL = pytest.StashKey()
 

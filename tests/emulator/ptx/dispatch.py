@@ -14,7 +14,7 @@ from tests.emulator.ptx.program import Program
 from tests.emulator.ptx.shared import BASE
 from tests.emulator.ptx.tensor_map import TensorMap
 
-_PARAMETERS = 2**62  # the address of the first; in no tensor
+_PARAMETERS = 2**24  # the address of the first: in no tensor, and within the 32 bits that some compilers give it
 _program = functools.lru_cache(maxsize=32)(Program)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class Program:
     def _meetings(self):
         """For each branch, the first instruction that all ways from it pass: its immediate post-dominator."""
         starts = sorted({0, self._end}.union(*([pc + 1, *targets] for pc, targets in self._targets.items())))
-        last = {start: following - 1 for start, following in zip(starts, starts[1:], strict=False)}
+        last = {start: following - 1 for start, following in itertools.pairwise(starts)}
         after = dict.fromkeys(last, frozenset(starts)) | {self._end: frozenset([self._end])}
         changed = True
         while changed:
@@ -53,7 +54,7 @@ class Program:
         return self._steps[pc]
 
     def run(self, w):
-        """A generator of the `Wait`s on the way to the kernel's end. It returns the parts, if the warps branch apart."""
+        """A generator of the `Wait`s on the way to the end. It returns the parts, if the warps branch apart."""
         try:
             return (yield from self._until(w, self._end, None))
         except Fault as fault:

@@ -58,9 +58,9 @@ def _mma(instruction, targets, a, b, c, kind):
 
 @functools.lru_cache(maxsize=4096)
 def _pieces(descriptor, rows, turned):
-    """The addresses of an operand's 16-byte pieces: (rows, 2), or if `turned`, so that rows are neighbours, (16, rows/8).
+    """The addresses of an operand's 16-byte pieces: (rows, 2), or (16, rows / 8) if `turned`.
 
-    Rows are an operand's M or N, and each has 16 elements of K.
+    Rows are its M or N, and each has 16 elements of K. A piece holds 8 of one row, or if `turned` one of 8 rows.
     """
     if descriptor >> 49 & 7:
         raise Unknown("no model of a descriptor's base offset")
