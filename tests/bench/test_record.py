@@ -80,7 +80,8 @@ def test_only_our_own_faults_fail_the_run(run, tmp_path, ours, peer, status):
 
 
 def test_without_matplotlib_it_says_so_and_leaves_no_stale_chart(run, tmp_path, capsys):
-    (tmp_path / "attention.png").write_bytes(b"old")
+    for name in ("attention.png", "attention-cells.png"):
+        (tmp_path / name).write_bytes(b"old")
     run(dense=lambda: [row(1024, 1.0, 1.0)])
     assert "needs matplotlib" in capsys.readouterr().out
     assert sorted(path.name for path in tmp_path.iterdir()) == ["attention.json", "attention.md"]

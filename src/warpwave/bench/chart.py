@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -25,7 +26,7 @@ def draw(report: Report) -> Figure:
     if report.benchmark == "mods":
         return _draw_ratios(report)
     rows = [row for row in report.rows if row.section in CHARTED_SECTIONS]
-    dims = sorted({row.case["dim"] for row in rows}, reverse=True)
+    report, dims = replace(report, rows=rows), sorted({row.case["dim"] for row in rows}, reverse=True)
     columns = {(row.section, row.measure): row for row in rows}
     panels = [
         [[row for row in rows if (row.section, row.measure) == column and row.case["dim"] == dim] for column in columns]
@@ -41,6 +42,8 @@ def draw(report: Report) -> Figure:
             title = measure if section == "dense" else f"{section}, {measure}"
             axes.set_title(f"Dim {dim}: {title.replace('+', ' + ')}", fontsize=10.5, loc="left")
             _draw_panel(axes, panel)
+            if not panel:
+                axes.text(0.5, 0.5, "not timed", ha="center", color="#777777", transform=axes.transAxes)
             handles, labels = axes.get_legend_handles_labels()
             legend.update(zip(labels, handles, strict=True))
     return _finish(figure, report, "Attention speed, higher is better", legend)
@@ -95,18 +98,21 @@ def _side_by_side(values: Sequence[dict[str, float]]) -> Iterator[tuple[str, flo
 
 
 def _finish(figure: Figure, report: Report, title: str, legend: dict[str, Artist]) -> Figure:
-    machine = report.machine
-    dtype = next(row.case["dtype"] for row in report.rows if row.unit == "TFLOP/s")
-    where = f"{machine['gpu']}, {dtype}, torch {machine['torch']}, Triton {machine['triton']}"
-    figure.suptitle(f"{title}\n{where}", fontsize=11.5)
-    if legend:
-        figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.suptitle(f"{title}\n{setting_of(report)}", fontsize=11.5)
+    if labels := [label for label, _ in STYLES.values() if label in legend]:
+        figure.legend([legend[x] for x in labels], labels, loc="outside lower center", ncols=len(labels), frameon=False)
     return figure
 
 
-def png(figure: Figure) -> bytes:
+def setting_of(report: Report) -> str:
+    machine = report.machine
+    dtype = next(row.case["dtype"] for row in report.rows if "dtype" in row.case)
+    return f"{machine['gpu']}, {dtype}, torch {machine['torch']}, Triton {machine['triton']}"
+
+
+def png(figure: Figure, **metadata: str) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png")
+    figure.savefig(buffer, format="png", metadata=metadata)
     return buffer.getvalue()
 
 
@@ -115,7 +121,7 @@ def _draw_panel(axes: Axes, rows: Sequence[Row]) -> None:
         label, colour = STYLES[name]
         drawn = axes.bar(list(bars), list(bars.values()), width, label=label, color=colour)
         axes.bar_label(drawn, fmt="%.0f", fontsize=7.5, rotation=90, padding=2, color="#333333")
-    axes.set_xticks(range(len(rows)), [_tick(row) for row in rows], fontsize=9)
+    axes.set_xticks(range(len(rows)), [tick_of(row) for row in rows], fontsize=9)
     axes.margins(x=0.02, y=0.13)
     axes.tick_params(length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -123,7 +129,7 @@ def _draw_panel(axes: Axes, rows: Sequence[Row]) -> None:
     axes.set_axisbelow(True)
 
 
-def _tick(row: Row) -> str:
+def tick_of(row: Row) -> str:
     length = row.case.get("length")
     size = row.case["draw"] if length is None else f"{length // 1024}k" if length % 1024 == 0 else str(length)
     return f"{size}\ncausal" if row.case["causal"] else size

@@ -23,7 +23,8 @@ def record(benchmark: str, command: str, sections: Mapping[str, Section], device
     json, markdown, picture = (folder / f"{benchmark}.{suffix}" for suffix in ("json", "md", "png"))
 
     def save() -> None:
-        picture.unlink(missing_ok=True)  # An earlier run's chart must not pass for this one's.
+        for stale in (picture, folder / f"{benchmark}-cells.png"):  # An earlier run's must not pass for this one's.
+            stale.unlink(missing_ok=True)
         write_together({json: report.to_json(), markdown: table.render(report)})
 
     print(table.heading(report), flush=True)

@@ -108,6 +108,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--lengths", (1024, 4096, 16384), "the lengths in JAX", type=_at_least(64), metavar="N")
     option("--backends", ("hopper", "portable"), "our backends to measure in JAX", metavar="NAME")
 
+    about = "draw the charts of the reports in a folder; needs no GPU"
+    charts = benchmarks.add_parser("charts", help=about, description=about)
+    about = "the folder with the reports, which gets the pictures (bench-results)"
+    charts.add_argument("folder", nargs="?", default="bench-results", type=Path, metavar="DIR", help=about)
+
 
 def run(args: argparse.Namespace) -> int:
     benchmarks = {
@@ -120,6 +125,7 @@ def run(args: argparse.Namespace) -> int:
         "finetune": _finetune,
         "ring": _ring,
         "dropins": _dropins,
+        "charts": _charts,
     }
     return benchmarks[args.benchmark](args)
 
@@ -268,6 +274,14 @@ def _dropins(args: argparse.Namespace) -> int:
     }
     sections = {name: known[name] for name in args.only}
     return record("dropins", _command(args, "only", "lengths", "backends"), sections, meter.device, args.output)
+
+
+def _charts(args: argparse.Namespace) -> int:
+    from warpwave.bench.gallery import draw_folder
+
+    for path in draw_folder(args.folder):
+        print(f"Wrote {path}")
+    return 0
 
 
 def _backends(args: argparse.Namespace) -> list[str]:
