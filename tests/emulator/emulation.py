@@ -18,7 +18,7 @@ class Emulator:
 
     def __init__(self, target, edit=None, seed=0):
         self.target, self.edit = target, edit
-        self._dispatch = (
+        self.dispatch = (
             dispatch if target.vendor == "amd" else functools.partial(dispatch_ptx, draw=random.Random(seed))
         )
         self.kernels = []  # as compiled, one for each launch that has run
@@ -35,7 +35,7 @@ class Emulator:
                 compiled = self._loaded(launch.compile(buffers, self.target))
             # What runs on a GPU is no business of torch's modes, autocast or tracing.
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self._dispatch(compiled, (launch.grid,), launch.arguments(buffers), self.edit)
+                self.dispatch(compiled, (launch.grid,), launch.arguments(buffers), self.edit)
 
         return run
 

@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 
 
 def check(qkv, seed=0, **options):
-    """With two multiprocessors, so that a program takes several tiles and its rings wrap. Returns the kernels' names."""
+    """With two multiprocessors, so that a program takes several tiles and its rings wrap. Returns what ran."""
     with on_target("sm90", units=2, seed=seed) as emulator:
         assert_right(*qkv, backend="hopper", **options)
     names = {kernel.name for kernel in emulator.kernels}

@@ -126,8 +126,7 @@ def _consumer(result, tiles, staging, ring, FAULT: gl.constexpr):
         if FAULT != "no wait for the store":
             tma.store_wait(0)
         staging.store(square.to(gl.float16))
-        if FAULT != "no fence":
-            hopper.fence_async_shared()
+        hopper.fence_async_shared()
         renamed.tma_store(result, [64 * turn, 0], staging)
         if FAULT != "an early release":
             pipeline.release(ring, at)
@@ -164,7 +163,6 @@ def test_a_sound_pipeline_is_right_in_any_order():
         ("an early release", Race, "a TMA load .* writes .* a wgmma of warp . reads"),
         ("no wait for the product", Race, "reads the result of a wgmma"),
         ("no wait for the store", Race, "warp . writes .* a TMA store of warp 0 reads"),
-        ("no fence", Race, "a TMA store .* no proxy fence"),
         ("no last wait", Race, "a TMA store may still be reading"),
         ("a block too few", Deadlock, r"pipeline.py:\d+\): .* phase 1 lacks 1 arrivals and 0 bytes"),
         ("too many bytes", Deadlock, "lacks 0 arrivals and 8192 bytes"),
@@ -180,6 +178,7 @@ def test_a_broken_pipeline_is_caught_in_any_order(fault, error, message):
     ("pattern", "replacement", "error", "message"),
     [
         (r"bar.sync\s+0, 128;", "", Race, "of shared memory"),
+        (r"fence.proxy.async.*", "", Race, "a TMA store .* no proxy fence"),
         (r"bar.sync\s+0, 128;", "bar.sync 0, 160;", Deadlock, "at barrier 0"),
         (r"(setmaxnreg.dec\S+\s+)24", r"\g<1>64", Deadlock, "for registers"),
         (r"@%p\d+ mbarrier.init.*", "", Fault, "holds no mbarrier"),
@@ -217,7 +216,7 @@ def test_cp_async_is_masked_bounded_and_waited_for():
         launch(staged, (source[:399], out), "")
     with pytest.raises(OutOfBounds, match="of out"):
         launch(staged, (source, out[:511]), "")
-    with pytest.raises(Race, match="a cp.async of warp 0 writes"):
+    with pytest.raises(Race, match=r"a cp\.async of warp 0 writes"):
         launch(staged, (source, out), "no wait")
 
 

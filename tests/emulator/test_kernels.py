@@ -11,19 +11,19 @@ import triton.language as tl
 from tests.emulator import formats
 from tests.emulator.assembly import Chip
 from tests.emulator.cases import ADDRESSING, TARGETS, on_target
-from tests.emulator.dispatch import dispatch
 from warpwave.runtime import versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.compiles]
 FAMILIES = [arch for arch in TARGETS if arch != "gfx1151"]
+BOTH_VENDORS = [*FAMILIES, "sm90"]
 
 
 def launch(arch, kernel, grid, *arguments, addressing="buffer", **options):
     """Returns the assembly."""
-    with on_target(arch, addressing):
+    with on_target(arch, addressing) as emulator:
         compiled = kernel.warmup(*arguments, grid=grid, **options)
-    dispatch(compiled, grid, arguments)
-    return compiled.asm["amdgcn"]
+    emulator.dispatch(compiled, grid, arguments, None)
+    return compiled.asm["ptx" if arch == "sm90" else "amdgcn"]
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def integers(xs, ys, out, N: tl.constexpr, SCALAR: tl.constexpr):
     _store_rows(out, rows, at, N)
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("arch", BOTH_VENDORS)
 @pytest.mark.parametrize(("dtype", "scalar"), [("int8", 0), ("int16", 0), ("int32", 1), ("int64", 0), ("int64", 1)])
 def test_integers(arch, dtype, scalar):
     dtype, n = getattr(torch, dtype), 128 if scalar else 512
@@ -65,7 +65,7 @@ def floats(xs, ys, out, N: tl.constexpr):
     _store_rows(out, rows, at, N)
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("arch", BOTH_VENDORS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64], ids=str)
 def test_floats(arch, dtype):
     x, y = 2 * torch.randn(2, 512, dtype=dtype)
@@ -74,6 +74,19 @@ def test_floats(arch, dtype):
     rows = (x + y, x * y, x.maximum(-y), x.abs().where(x < y, y), a / b, a.exp(), a.abs().log(), a.abs().sqrt())
     rows += (a.floor(), a.sin(), a.erf(), (a * 9).int(), (a * 9).long(), a.half(), a.bfloat16(), (a * 9).char())
     torch.testing.assert_close(out, torch.stack([row.float() for row in rows]), rtol=2e-6, atol=1e-6)
+
+
+@triton.jit
+def sines(xs, out, N: tl.constexpr):
+    at = tl.arange(0, N)
+    tl.store(out + at, tl.sin(tl.load(xs + at)))
+
+
+def test_lanes_of_a_warp_that_branch_apart_meet_again():
+    """A lane with a large angle reduces it in a loop, through a table and memory of its own."""
+    x, out = torch.randn(512) * 10.0 ** torch.randint(12, (512,)), torch.empty(512)
+    assert "st.local" in launch("sm90", sines, (1,), x, out, 512)
+    torch.testing.assert_close(out, x.double().sin().float(), rtol=2e-6, atol=1e-6)
 
 
 @triton.jit
@@ -109,7 +122,7 @@ def across_lanes(xs, out, ids, N: tl.constexpr):
     tl.store(ids + place, place)
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("arch", BOTH_VENDORS)
 def test_reductions_scans_and_a_grid_of_three_axes(arch):
     x = torch.randperm(64 * 64, dtype=torch.int32).view(64, 64)
     out, ids = torch.empty(5, 64, dtype=torch.int64), torch.full((24,), -1)
@@ -129,7 +142,7 @@ def contend(xs, bins, sums, largest, counter, tickets, lock, winners, N: tl.cons
     tl.store(winners + tl.program_id(0), tl.atomic_cas(lock, 0, 7))
 
 
-@pytest.mark.parametrize("arch", FAMILIES)
+@pytest.mark.parametrize("arch", BOTH_VENDORS)
 @pytest.mark.parametrize(("dtype", "addressing"), [(torch.float32, "buffer"), (torch.float16, "global")], ids=str)
 def test_atomics_lose_no_update(arch, dtype, addressing):
     x, bins = torch.randint(-9, 9, (5 * 128,)).to(dtype), torch.randint(16, (5 * 128,))

@@ -6,6 +6,7 @@ from collections.abc import Generator
 import numpy as np
 
 from tests.emulator.faults import Deadlock, Fault, Race
+from tests.emulator.memory import Scratch
 from tests.emulator.ptx.order import Order
 from tests.emulator.ptx.shared import BASE, Shared
 from tests.emulator.ptx.warps import Wait, Warps
@@ -30,6 +31,7 @@ class Block:
         self.running = launch.warps  # those that have not ended
         self.order = Order(launch.warps)
         self.shared = Shared(launch.shared_bytes, self.order)
+        self.local = Scratch((32 * launch.warps,), self.listing.local_bytes)
         self.meetings, self.mbarriers, self.branches = {}, {}, 0
         self.registers = np.full(launch.warps, self.listing.settings.get("maxnreg", 0))  # of a thread of each warp
         self.spare_registers = 0

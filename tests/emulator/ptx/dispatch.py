@@ -5,6 +5,7 @@ import itertools
 import struct
 
 import numpy as np
+import torch
 
 from tests.emulator.arguments import packed, passed
 from tests.emulator.faults import Fault
@@ -26,6 +27,9 @@ class Launch:
         if 32 * self.warps * listing.settings.get("maxnreg", 0) > 2**16:
             raise Fault(f"{compiled.name} needs more registers than a multiprocessor has")
         self.memory, self.parameters, self.maps, self.addresses = Tensors(), {}, {}, {"global_smem": BASE}
+        self.addresses |= listing.locals
+        for name, data in listing.constants.items():
+            self.addresses[name] = self.memory.add(name, torch.tensor([*data], dtype=torch.uint8))
         # Triton appends two pointers to scratch buffers of its own, which stay null.
         values = [*self._values(compiled, arguments), bytes(8), bytes(8)]
         for n, ((name, size), value) in enumerate(zip(listing.parameters, values, strict=True)):

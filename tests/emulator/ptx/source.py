@@ -10,6 +10,7 @@ from tests.emulator.faults import Unknown
 _TOKEN = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|(\.loc [^\n]*)|([^;]+);)")
 _OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
 _NAME = re.compile(r"[%\w$]+")
+CARRY = "the carry"  # kept as one more register
 
 
 class Address(NamedTuple):
@@ -74,6 +75,10 @@ class Listing:
         self.parameters = [self._parameter(line) for line in head[2].split(",") if line.strip()]
         self.settings = {name: int(value) for name, value in re.findall(r"\.(\w+) (\d+)", head[3])}
         self.instructions, self.labels, self.tables, self._sizes = [], {}, {}, {}
+        constants = re.findall(r"^\.global .*\.b8 (\S+)\[(\d+)\] = \{(.*)\}", text, re.M)
+        self.constants = {name: bytes(map(int, xs.split(","))).ljust(int(n), b"\0") for name, n, xs in constants}
+        self.locals, self.local_bytes = {}, 0  # the address of each array that a thread has to itself
+        self._sizes[CARRY] = 4
         self._files = dict(re.findall(r'\.file +(\d+) "([^"]*)"', text))
         self._read_body(text, head.end())
 
@@ -108,6 +113,9 @@ class Listing:
                     each = [f"{name}{n}" for n in range(int(count))] if count else [name]
                     names.update(each)
                     self._sizes |= dict.fromkeys((x + suffix for x in each), size_of(kind))
+            elif array := re.fullmatch(r"\.local .*\.b8 +(\w+)\[(\d+)\]", statement):
+                self.locals[array[1]] = self.local_bytes
+                self.local_bytes += int(array[2])
             elif statement.startswith(".branchtargets"):
                 self.tables[label] = _NAME.findall(statement)[1:]
             elif not statement.startswith(".pragma"):

@@ -52,7 +52,8 @@ class Warps:
     def __init__(self, block, ids):
         self.block, self.ids, self.count = block, ids, 32 * len(ids)
         self.warp, self.lane = ids.repeat(32), np.arange(self.count) % 32
-        self.r = Registers(block, 32 * self.warp + self.lane)
+        self.thread = 32 * self.warp + self.lane
+        self.r = Registers(block, self.thread)
         self.products, self.stores, self.copies = Groups(WGMMA), Groups(STORE), Groups(COPY)
         self.held = []  # (stamp, name, value) of the registers that a running wgmma reads
         self.pc = 0

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.emulator.formats import flushed
-from tests.emulator.ptx.isa.operands import FLOAT, computes
+from tests.emulator.ptx.isa.operands import FLOAT, as_tuple, computes, reader, writer
 from tests.emulator.ptx.isa.registry import decodes
 from tests.emulator.ptx.source import size_of
 
@@ -58,13 +58,18 @@ def _directed_or_flushed(instruction, target, *sources, name, mode, ftz):
     return computes(instruction, compute, target, "f32", sources)
 
 
-@decodes(rf"setp.(?P<test>{'|'.join(_ORDERED | _OPPOSITES)})(?P<ftz>.ftz)?.(?P<kind>[busf](?:16|32|64)|bf16)")
-def _compare(instruction, target, *sources, test, ftz, kind):
-    def compare(a, b):
-        a, b = (flushed(a), flushed(b)) if ftz else (a, b)
-        return _ORDERED[test](a, b) if test in _ORDERED else ~_ORDERED[_OPPOSITES[test]](a, b)
+@decodes(rf"setp.(?P<test>{'|'.join(_ORDERED | _OPPOSITES)})(?P<ftz>.ftz)?.(?P<kind>[busf](?:16|32|64)|bf16|b?f16x2)")
+def _compare(instruction, targets, *sources, test, ftz, kind):
+    writes = [writer(instruction, name, "pred") for name in as_tuple(targets)]
+    reads = [reader(instruction, x, kind) for x in sources]
 
-    return computes(instruction, compare, target, "pred", sources, (kind, kind))
+    def step(w, on):
+        a, b = (flushed(read(w.r)) if ftz else read(w.r) for read in reads)
+        holds = _ORDERED[test](a, b) if test in _ORDERED else ~_ORDERED[_OPPOSITES[test]](a, b)
+        for write, half in zip(writes, holds.reshape(w.count, -1).T, strict=True):
+            write(w.r, half)
+
+    return step
 
 
 @decodes(r"selp.(?P<kind>[busf](?:16|32|64))")

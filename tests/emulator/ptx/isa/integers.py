@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tests.emulator.ptx.isa.operands import INTEGER, computes, dtype_of
+from tests.emulator.ptx.isa.operands import INTEGER, computes, dtype_of, reader, writer
 from tests.emulator.ptx.isa.registry import decodes
-from tests.emulator.ptx.source import size_of
+from tests.emulator.ptx.source import CARRY, size_of
 
 _PLAIN = {
     "add": np.add,
@@ -47,6 +47,20 @@ def _high(instruction, target, *sources, kind):
         return (a.astype(wide) * b.astype(wide) >> bits).astype(a.dtype) + c
 
     return computes(instruction, high, target, kind, sources)
+
+
+@decodes(r"mad(?P<takes>c)?.(?P<half>lo|hi)(?P<gives>.cc)?.u32")
+def _with_carry(instruction, target, *sources, takes, half, gives):
+    reads = [reader(instruction, x, "u32") for x in (*sources, CARRY if takes else "0")]
+    write, write_carry = (writer(instruction, x, "u32") for x in (target, CARRY if gives else "_"))
+
+    def step(w, on):
+        a, b, c, carry = (read(w.r).astype(np.uint64) for read in reads)
+        total = (a * b >> 32 if half == "hi" else a * b & 0xFFFFFFFF) + c + carry
+        write(w.r, total)
+        write_carry(w.r, total >> 32)
+
+    return step
 
 
 @decodes(rf"sh(?P<way>[lr]).{INTEGER}")

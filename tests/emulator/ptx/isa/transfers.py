@@ -1,20 +1,25 @@
 """Loads, stores and atomics."""
 
+import functools
+
 import numpy as np
 
+from tests.emulator import formats
 from tests.emulator.faults import Fault
 from tests.emulator.ptx.isa.lanes import REDUCTIONS, whole_warps
-from tests.emulator.ptx.isa.operands import as_tuple, dtype_of, locator, reader, writer
+from tests.emulator.ptx.isa.operands import HALVES, as_tuple, dtype_of, locator, reader, widened, writer
 from tests.emulator.ptx.isa.registry import decodes
 from tests.emulator.ptx.source import size_of
 
 _HINTS = r"(?:.(?:nc|ca|cg|cs|cv|wb|wt|gpu|cta|sys|relaxed|acquire|release|acq_rel|L1::evict_\w+|L2::cache_hint))*"
-_SPACE = rf"(?:.volatile)?.(?P<space>global|shared)(?:::cta)?{_HINTS}"
+_SPACE = rf"(?:.volatile)?.(?P<space>global|shared|local)(?:::cta)?{_HINTS}"
 _TYPE = r"(?:.v[248])?.(?P<kind>[busf](?:8|16|32|64))"
 _UPDATES = REDUCTIONS | {
     "exch": lambda old, new: new,
     "cas": lambda old, wanted, new: np.where(old == wanted, new, old),
 }
+_ATOMIC = rf"{_HINTS}.global{_HINTS}.(?P<name>{'|'.join(_UPDATES)})(?:.noftz)?{_HINTS}(?:.v[248])?"
+_ATOMIC += rf".(?P<kind>[busf](?:32|64)|{'|'.join(HALVES)})"
 
 
 def aligned(addresses, size):
@@ -25,6 +30,13 @@ def aligned(addresses, size):
 
 def _as_integer(kind):
     return kind.replace("f", "b")
+
+
+def _by_thread(w, lanes, addresses):
+    """(an address for each thread of the program, the threads that are on)"""
+    spread = np.zeros(32 * w.block.launch.warps, np.int64)
+    spread[w.thread[lanes]] = addresses
+    return spread, w.thread[lanes]
 
 
 def _scatter(w, lanes, columns, writes):
@@ -57,6 +69,8 @@ def _load(instruction, targets, address, policy=None, *, space, kind):
         addresses = locate(w.r)[lanes]
         if space == "shared":
             rows = w.block.shared.load(addresses, size, w.warp[lanes])
+        elif space == "local":
+            rows = w.block.local.load(*_by_thread(w, lanes, addresses), size)
         else:
             rows = w.block.launch.memory.get(aligned(addresses, size), size)
         _scatter(w, lanes, rows.view(dtype_of(kind)), writes)
@@ -76,14 +90,23 @@ def _store(instruction, address, sources, policy=None, *, space, kind):
         addresses, rows = locate(w.r)[lanes], np.stack([read(w.r) for read in reads], 1)[lanes].view(np.uint8)
         if space == "shared":
             w.block.shared.store_by_warps(addresses, rows, w.warp[lanes])
+        elif space == "local":
+            w.block.local.store(*_by_thread(w, lanes, addresses), rows)
         else:
             w.block.launch.memory.set(aligned(addresses, rows.shape[1]), rows)
 
     return step
 
 
-@decodes(rf"atom{_HINTS}.global{_HINTS}.(?P<name>{'|'.join(_UPDATES)}){_HINTS}(?:.v[24])?.(?P<kind>[busf](?:32|64))")
+def _on_halves(update, kind, old, new):
+    return formats.to_bits(update(widened(old, kind), widened(new, kind)), kind.removesuffix("x2"))
+
+
+@decodes(rf"atom{_ATOMIC}")
 def _atomic(instruction, targets, address, *sources, name, kind):
+    update = _UPDATES[name]
+    if kind in HALVES:
+        update, kind = functools.partial(_on_halves, update, kind), f"b{8 * size_of(kind)}"
     locate, writes = locator(instruction, address), [writer(instruction, x, kind) for x in as_tuple(targets)]
     reads = [[reader(instruction, x, kind) for x in as_tuple(source)] for source in sources]
     size, dtype = size_of(kind) * len(writes), dtype_of(kind)
@@ -97,13 +120,13 @@ def _atomic(instruction, targets, address, *sources, name, kind):
             first = np.unique(addresses[left], return_index=True)[1]
             now, left = left[first], np.delete(left, first)
             old[now] = memory.get(addresses[now], size).view(dtype)
-            memory.set(addresses[now], _UPDATES[name](old[now], *(x[now] for x in values)).view(np.uint8))
+            memory.set(addresses[now], update(old[now], *(x[now] for x in values)).view(np.uint8))
         _scatter(w, lanes, old, writes)
 
     return step
 
 
-@decodes(rf"red{_HINTS}.global{_HINTS}.(?P<name>{'|'.join(REDUCTIONS)}){_HINTS}(?:.v[24])?.(?P<kind>[busf](?:32|64))")
+@decodes(rf"red{_ATOMIC}")
 def _reduction(instruction, address, source, name, kind):
     return _atomic(instruction, ("_",) * len(as_tuple(source)), address, source, name=name, kind=kind)
 
