@@ -9,6 +9,7 @@ import pytest
 
 import warpwave as ww
 from tests import import_rules
+from tests.llm.generation import checkpoints
 from tests.llm.tiny import save_model, sentences
 
 SOURCE = Path(__file__).parent.parent / "src"
@@ -29,6 +30,8 @@ def test_importing_warpwave_and_listing_its_commands_loads_neither_torch_nor_tri
 
 
 def test_the_cpu_path_needs_no_triton(tmp_path):
+    """Attention, 4-bit generation and fine-tuning, in one process since it is slow to start."""
+    packed = checkpoints.save(tmp_path / "packed", "llama", "gptq")
     (tmp_path / "data.txt").write_text("\n".join(sentences()), encoding="utf-8")
     code = """
 import torch, warpwave as ww
@@ -38,10 +41,12 @@ q, k, v = (torch.randn(1, 2, 9, 16, requires_grad=True) for _ in range(3))
 ours = ww.attention(q, k, v, layout="bhsd", causal=True)
 theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 torch.testing.assert_close(*((out, torch.autograd.grad(out.square().sum(), (q, k, v))) for out in (ours, theirs)))
+print(ww.load("packed").generate([5, 6, 7], max_new_tokens=4, temperature=0, stop_tokens=[]))
 sys.exit(main(["finetune", sys.argv[1], "data.txt", "--steps", "2"]))
 """
     result = run_python(code, str(save_model(tmp_path / "model")), without=["triton"], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(f"{checkpoints.greedy(packed.twin, [5, 6, 7], 4)}\n")
     assert "backend        reference" in result.stdout
 
 

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import threading
-import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -80,32 +80,39 @@ def test_an_old_torch_is_refused_rather_than_upgraded():
         bootstrap.require_recent("2.9.1+cu128")
 
 
-def assert_runs_the_demonstration(requirement, folder):
+def installed(requirement, folder):
+    """The command and the package's folder, in a new environment that borrows this one's torch."""
     python = bootstrap.make_environment(folder / "venv")
     bootstrap.install(python, requirement)
     code = "import torch, warpwave; print(torch.__file__); print(warpwave.__file__)"
     torch_file, our_file = run(python, "-c", code, cwd=folder).splitlines()
     assert torch_file == torch.__file__
     assert our_file.startswith(str(folder / "venv"))
+    return python.with_name("warpwave"), Path(our_file).parent
 
-    out = run(python.with_name("warpwave"), "finetune", "--steps", "4", "--length", "128", cwd=folder)
-    before, after = re.search(r"held-out loss +([\d.]+) before, ([\d.]+) after", out).groups()
-    assert float(after) < float(before) < 5
-    assert (folder / "demo-adapter" / "adapter_model.safetensors").is_file()
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(folder).as_posix() for path in paths}
 
 
 @pytest.mark.slow
 def test_a_wheel_holds_the_whole_package_and_runs_the_demonstration(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    sources = [path for path in ROOT.glob("src/warpwave/**/*") if path.is_file() and path.suffix != ".pyc"]
-    with zipfile.ZipFile(wheel) as archive:
-        assert {path.relative_to(ROOT / "src").as_posix() for path in sources} <= set(archive.namelist())
-    assert_runs_the_demonstration(f"{wheel}[models]", tmp_path)
+    command, package = installed(f"{wheel}[models]", tmp_path)
+    assert files_in(package) == files_in(ROOT / "src/warpwave")
+
+    out = run(command, "finetune", "--steps", "4", "--length", "128", cwd=tmp_path)
+    before, after = re.search(r"held-out loss +([\d.]+) before, ([\d.]+) after", out).groups()
+    assert float(after) < float(before) < 5
+    assert (tmp_path / "demo-adapter" / "adapter_model.safetensors").is_file()
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_an_install_from_git_runs_the_demonstration(tmp_path):
+def test_an_install_from_git_holds_the_whole_package_and_its_command(tmp_path):
     # pip 23 rejects `name @ URL` when the URL has no host.
-    assert_runs_the_demonstration(f"warpwave[models] @ git+file://localhost{ROOT.as_uri()[7:]}", tmp_path)
+    command, package = installed(f"warpwave[models] @ git+file://localhost{ROOT.as_uri()[7:]}", tmp_path)
+    assert files_in(package) == set(run("git", "ls-tree", "-r", "--name-only", "HEAD:src/warpwave", cwd=ROOT).split())
+    assert "--learning-rate" in run(command, "finetune", "--help", cwd=tmp_path)

@@ -1,10 +1,11 @@
-"""Run by test_offline.py, in a process with no interpreter: compile layers for a target and print the reports."""
+"""Run by test_offline.py, in a process with no interpreter: compile layers for targets and print the reports."""
 
+import json
 import re
+import sys
 
 import torch
 
-from tests.offline import serve_job
 from warpwave.layers.cross_entropy.execute import score
 from warpwave.layers.cross_entropy.problem import Squash
 from warpwave.layers.rms_norm import ops as norm_ops
@@ -13,6 +14,7 @@ from warpwave.layers.rotary import ops
 from warpwave.layers.rotary.problem import NO_EXTENTS, Setting
 from warpwave.layers.swiglu import ops as swiglu_ops
 from warpwave.layers.swiglu.execute import swiglu
+from warpwave.runtime import offline
 
 
 def call(width=None, train=None, **options):
@@ -58,7 +60,7 @@ def rotate(dim=128, pairs=64, interleaved=False, packed=False, batch=2, length=3
     torch.autograd.backward(results, [torch.empty_like(x) for x in results])
 
 
-def describe(report, target):
+def describe(report):
     return {
         "name": report.name,
         "spilled_bytes": report.spilled_bytes,
@@ -66,5 +68,14 @@ def describe(report, target):
     }
 
 
+def kernels_for(arch, calls):
+    with offline.compiling_for(arch) as compiler:
+        for arguments in calls:
+            call(**arguments)
+    # Not an earlier target's, from a cache.
+    assert all(arch in report.assembly.lower().replace("sm_", "sm") for report in compiler.reports())
+    return [describe(report) for report in compiler.reports()]
+
+
 if __name__ == "__main__":
-    serve_job(call, describe)
+    print(json.dumps({arch: kernels_for(arch, json.loads(sys.argv[2])) for arch in sys.argv[1].split()}))

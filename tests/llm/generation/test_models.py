@@ -7,11 +7,10 @@ from transformers.models.llama import modeling_llama as llama
 
 import warpwave as ww
 from tests.conftest import HAS_GPU
-from tests.llm.generation.checkpoints import FAMILIES, greedy, logits, prompt, save
+from tests.llm.generation.checkpoints import FAMILIES, logits, prompt, save
 from tests.llm.generation.replies import PLAINLY, TOLERANCES, assert_greedy, assert_same, error_of, served
 from tests.quant.formats import written
 from tests.runtime.test_fallback import on
-from tests.test_imports import run_python
 
 # The interpreter takes seconds for a step.
 compiled_backends = pytest.mark.parametrize(
@@ -174,9 +173,3 @@ def test_a_card_that_triton_cannot_serve_runs_the_reference_with_packed_weights_
     assert model.engine.graphed == [False]
     assert any(isinstance(module, ww.QuantLinear) for module in model.modules())
     assert ["slow reference backend" in message for message in said] == [True]
-
-
-def test_generation_needs_no_triton(four_bit):
-    code = f"import warpwave as ww; print(ww.load(sys.argv[1]).generate({prompt(5)}, max_new_tokens=4, **{PLAINLY}))"
-    result = run_python(code, str(four_bit.folder), without=["triton"])
-    assert result.stdout == f"{greedy(four_bit.twin, prompt(5), 4)}\n", result.stderr
