@@ -14,6 +14,7 @@ from tests.compat.models import (
     tokens,
     with_gradients,
 )
+from tests.llm.generation.test_pretrained import source  # noqa: F401 (a fixture)
 from warpwave.compat.transformers import register
 
 ROWS = [[70, 1, 1, 66], [9, 129]]
@@ -141,16 +142,12 @@ def test_the_flattening_collator_needs_no_help(device, quick_backend):
     )
 
 
-def test_a_real_model_keeps_documents_apart(device):
-    name = "HuggingFaceTB/SmolLM2-135M"
+@pytest.mark.slow
+def test_a_real_model_keeps_documents_apart(source, device):  # noqa: F811
     register()
-    try:
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, local_files_only=True)
-        model = hf.AutoModelForCausalLM.from_pretrained(
-            name, local_files_only=True, dtype=torch.float32, attn_implementation="warpwave"
-        ).to(device)
-    except OSError:
-        pytest.skip(f"{name} is not in the hub cache")
+    tokenizer = hf.AutoTokenizer.from_pretrained(source)
+    model = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="warpwave")
+    model.to(device)
     documents = [tokenizer.encode(text) for text in ("The tide turned at noon.", "def add(a, b):\n    return a + b")]
     ids, rows = torch.tensor([documents[0] + documents[1]], device=device), [[len(each) for each in documents]]
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
