@@ -1,4 +1,4 @@
-"""Sparing Triton's interpreter work that changes no result. It is a third of the time of a kernel on a CPU."""
+"""Sparing Triton's interpreter work that changes no result. It is about a quarter of a kernel's time on a CPU."""
 
 import dataclasses
 import os
