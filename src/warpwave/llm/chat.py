@@ -18,7 +18,7 @@ from warpwave.llm.vocabulary import Vocabulary
 class _Cut(NamedTuple):
     """How many messages the model no longer sees. It holds while the conversation begins with those that forced it."""
 
-    count: int = 0
+    hidden: int = 0
     forced_by: Sequence[dict[str, str]] = ()
 
 
@@ -86,8 +86,8 @@ class Chat:
         turns = [*self.messages[len(system) :], asked]
         holds = turns[:-1][: len(self._cut.forced_by)] == self._cut.forced_by
         cut = self._cut if holds else _Cut()
-        tokens = tokens_of(system + turns[cut.count :])
-        starts = [i for i in range(cut.count + 1, len(turns)) if turns[i]["role"] == "user"]
+        tokens = tokens_of(system + turns[cut.hidden :])
+        starts = [i for i in range(cut.hidden + 1, len(turns)) if turns[i]["role"] == "user"]
         if len(tokens) + max(min(reply_tokens, context // 4), 1) <= context or not starts:
             return tokens, cut
         fitting = bisect.bisect_left(starts[:-1], True, key=lambda i: len(tokens_of(system + turns[i:])) <= context / 2)
