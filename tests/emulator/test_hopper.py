@@ -48,6 +48,12 @@ def test_dense_at_dim_128():
 
 
 @slow
+@pytest.mark.parametrize("dims", [(192, 128), (256, 256)], ids=str)
+def test_wide_heads(dims):
+    check(inputs(dims), seed=5, causal=True)
+
+
+@slow
 def test_packed_sequences_in_a_window_with_nan_between_them():
     lengths, starts = torch.tensor([[[150, 0, 1, 20], [290, 5, 33, 9]], [[30, 0, 185, 3], [2, 300, 310, 345]]]).int()
     seqs, kv_seqs = (ww.Sequences(lengths=n, starts=at) for n, at in zip(lengths, starts, strict=True))

@@ -64,17 +64,29 @@ def products(a, a_turned, b, b_turned, out, N: gl.constexpr):
     gl.store(_places(out, 64, N, SUMS), total)
 
 
+def run_products(swizzle, columns, **how):
+    a, b, out = small_integers(64, 64), small_integers(64, columns), torch.empty(64, columns)
+    inputs = (a, a.T.contiguous(), b, b.T.contiguous())
+    text = launch(products, (*inputs, out), columns, tuple(box(x, x.shape, swizzle) for x in inputs), **how)
+    assert f"m64n{columns}k16" in text
+    assert torch.equal(out, 4 * a.float() @ b.float())
+
+
 @pytest.mark.parametrize(
     ("swizzle", "columns"),
     [(64, 32), *(pytest.param(*x, marks=pytest.mark.slow) for x in ((32, 16), (32, 64), (64, 128), (128, 256)))],
 )
 def test_wgmma_takes_either_order_of_each_operand(swizzle, columns):
     """The compiler's own addresses, for the loads into registers, tie the swizzles of TMA and wgmma to the card's."""
-    a, b, out = small_integers(64, 64), small_integers(64, columns), torch.empty(64, columns)
-    inputs = (a, a.T.contiguous(), b, b.T.contiguous())
-    text = launch(products, (*inputs, out), columns, tuple(box(x, x.shape, swizzle) for x in inputs))
-    assert f"m64n{columns}k16" in text
-    assert torch.equal(out, 4 * a.float() @ b.float())
+    run_products(swizzle, columns)
+
+
+def test_overwriting_an_operand_of_a_running_wgmma_is_caught():
+    def edit(name, text):
+        return re.sub(r"wgmma.mma_async.*\}, \{(%r\d+).*", r"\g<0> mov.b32 \1, 0;", text)
+
+    with pytest.raises(Race, match="overwritten while a wgmma"):
+        run_products(64, 32, edit=edit)
 
 
 @gluon.jit
@@ -189,6 +201,32 @@ def test_a_broken_pipeline_is_caught_in_any_order(fault, error, message):
 def test_a_fault_planted_in_the_ptx_is_caught(pattern, replacement, error, message):
     with pytest.raises(error, match=message):
         run_squares(edit=lambda name, text: re.sub(pattern, replacement, text))
+
+
+@gluon.jit
+def _signal(ring, FAULT: gl.constexpr):
+    at = pipeline.start()
+    for _turn in range(2):
+        if FAULT != "no acquire":
+            pipeline.acquire(ring, at)
+        pipeline.publish(ring, at)
+        at = pipeline.advance(ring, at)
+
+
+@gluon.jit
+def signals(FAULT: gl.constexpr):
+    ring = pipeline.ring(1, 1, 1)
+    gl.warp_specialize([(pipeline.skip, (ring, pipeline.start())), (_signal, (ring, FAULT))], [1], [24])
+
+
+def test_a_barrier_that_can_outrun_its_waiter_is_caught_even_when_it_does_not():
+    launch(signals, (), "", options={"maxnreg": 128})
+    kinds = set()
+    for seed in range(16):
+        with pytest.raises((Race, Deadlock), match=r"two phases ahead|phase 2 lacks") as caught:
+            launch(signals, (), "no acquire", options={"maxnreg": 128}, seed=seed)
+        kinds.add(caught.type)
+    assert kinds == {Race, Deadlock}, "the seed does not vary the order"
 
 
 def test_a_descriptor_longer_than_its_tensor_is_caught():
