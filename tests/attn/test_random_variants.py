@@ -158,3 +158,17 @@ def test_a_random_combination_in_float32(backend, device, ints, seed):
     kind = draw_kind(seed)
     kind.dtype = torch.float32
     assert_kind_right(backend, device, ints, kind, seed)
+
+
+# Each mix of widths in which hopper's shared memory is laid out differently, and each way to cut a product short.
+WIDTHS = [(256, 256), (192, 192), (192, 128), (160, 160), (96, 96), (200, 136), (64, 256), (256, 40), (136, 232)]
+WIDTHS += [(72, 104), (128, 176), (184, 8), (224, 128), (48, 16), (8, 192), (104, 240), (152, 88), (112, 112)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+@pytest.mark.parametrize("seed", range(2 * SEEDS))
+def test_a_random_combination_at_other_widths(backend, device, ints, seed):
+    kind = draw_kind(seed)
+    kind.dims = WIDTHS[seed % len(WIDTHS)]
+    assert_kind_right(backend, device, ints, kind, seed)

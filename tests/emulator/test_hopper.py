@@ -10,8 +10,10 @@ from tests.attn.oracle import assert_right, poison, random_qkv
 from tests.emulator.cases import on_target
 from tests.emulator.faults import Race
 from tests.quant.layers import assert_accurate, random_layer
+from warpwave.runtime import versions
 
-pytestmark = pytest.mark.compiles
+too_new = pytest.mark.skipif(versions.installed() > versions.NEWEST_WITH_HOPPER, reason="hopper needs an older Triton")
+pytestmark = [pytest.mark.compiles, too_new]
 slow = pytest.mark.slow
 
 
@@ -48,8 +50,8 @@ def test_dense_at_dim_128():
 
 
 @slow
-@pytest.mark.parametrize("dims", [(192, 128), (256, 256)], ids=str)
-def test_wide_heads(dims):
+@pytest.mark.parametrize("dims", [(192, 128), (256, 256), (136, 232), (96, 72)], ids=str)
+def test_heads_in_pieces(dims):
     check(inputs(dims), seed=5, causal=True)
 
 

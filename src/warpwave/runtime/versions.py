@@ -9,6 +9,8 @@ from typing import Any
 OLDEST = (3, 6)
 NEWEST_WITH_HOPPER = (3, 9)
 """Gluon is experimental and changes between releases; this is the last one our Gluon kernels compile on."""
+FIRST_SHORT_OF_REGISTERS = (3, 9)
+"""From here LLVM works out what a kernel's roles have in common ahead of them all, which costs each a few registers."""
 FIRST_WITH_GFX906 = (3, 8)
 FIRST_WITHOUT_RDNA2 = (3, 9)
 

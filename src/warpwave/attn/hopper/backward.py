@@ -21,12 +21,13 @@ from warpwave.attn.tiles.dropout import streams_of
 from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
-from warpwave.runtime import pipeline
+from warpwave.runtime import pipeline, versions
 from warpwave.runtime.pipeline import GROUP_ROWS, Cursor, Ring
 from warpwave.runtime.renamed import async_load
 
 DQ_COLUMNS = gl.constexpr(64)
 """dq is made in pieces this wide, which is all that its warpgroup has registers for."""
+_ROOM_FOR_VALUES = gl.constexpr((versions.installed() or versions.OLDEST) < versions.FIRST_SHORT_OF_REGISTERS)
 
 
 @gluon.jit(do_not_specialize_on_alignment=["first", "end", "valid"])
@@ -194,7 +195,8 @@ def _dk_dv(
         first = tile.first + GROUP * GROUP_ROWS
         if KEYS_IN_REGISTERS:
             k, v = _own_keys(shared, kv_at.slot, SPEC, GROUP)
-            k, v = pieces.in_registers(k, SPEC.block_q), pieces.in_registers(v, SPEC.block_q)
+            k = pieces.in_registers(k, SPEC.block_q)
+            v = pieces.in_registers(v, SPEC.block_q) if _ROOM_FOR_VALUES else v
         dk, dv = pieces.zeros(SPEC.qk_width), pieces.zeros(SPEC.v_width)
         for q_head in range(head * order.share, (head + 1) * order.share):
             blocks = lists.ranks(reach, tile, q_head, varied, SPEC)

@@ -95,7 +95,9 @@ def store(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, x: 
 def store_through(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x: gl.tuple) -> None:
     """Like `store`, but through one buffer, which may be narrower than `x` and is then used again and again."""
     if x[0].shape[1] > buffer.shape[1]:
-        halves = x[0].reshape([x[0].shape[0], 2, x[0].shape[1] // 2]).permute(0, 2, 1).split()
+        halves: gl.tuple = ()
+        for i in gl.static_range(len(x)):
+            halves += x[i].reshape([x[i].shape[0], 2, x[i].shape[1] // 2]).permute(0, 2, 1).split()
         store_through(tensor, source, first, buffer, halves)
     else:
         for i in gl.static_range(len(x)):
