@@ -8,6 +8,7 @@ PYTEST := $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 ON_AMD := tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/quant/test_amd.py tests/emulator
 ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
 ON_NEWEST += tests/quant/test_exact.py tests/emulator/test_quantised.py
+ON_NEWEST += tests/attn/test_hopper_offline.py tests/emulator/test_hopper.py
 
 .PHONY: demo test test-slow test-amd test-newest-triton test-frameworks lint
 

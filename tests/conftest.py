@@ -10,6 +10,8 @@ import sys
 import pytest
 import torch
 
+from tests.interpreting import quick_interpreter  # noqa: F401
+
 # Triton reads TRITON_INTERPRET as it is imported, which may be before pytest has parsed its options.
 if any(word.partition("=")[0] == "--emulate" for word in [*sys.argv, *os.environ.get("PYTEST_ADDOPTS", "").split()]):
     os.environ["PYTEST_EMULATING"] = "1"  # for the workers of pytest-xdist

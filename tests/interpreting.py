@@ -1,18 +1,17 @@
 """Sparing Triton's interpreter work that changes no result. It is about a quarter of a kernel's time on a CPU."""
 
 import dataclasses
+import importlib.util
 import os
 
 import pytest
-
-from tests.conftest import HAS_TRITON
 
 _NUMPY_TYPES = {}
 
 
 @pytest.fixture(autouse=True)
 def quick_interpreter(monkeypatch):
-    if not HAS_TRITON or os.environ.get("TRITON_INTERPRET") != "1":
+    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
         return
     from triton.runtime import interpreter
 

@@ -4,7 +4,6 @@ import math
 import pytest
 import torch
 
-from tests.interpreting import quick_interpreter  # noqa: F401
 from warpwave.attn import plan
 from warpwave.runtime import queues
 

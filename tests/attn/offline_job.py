@@ -40,8 +40,9 @@ VARIANTS = {
 }
 
 
-def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300):
-    q, k, v = (torch.empty(batch, length, h, dim, dtype=getattr(torch, dtype), requires_grad=True) for h in (4, 2, 2))
+def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300, v_dim=None):
+    shapes = ((4, dim), (2, dim), (2, v_dim or dim))
+    q, k, v = (torch.empty(batch, length, *x, dtype=getattr(torch, dtype), requires_grad=True) for x in shapes)
     options = {"causal": True}
     if form == "packed":
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
@@ -56,7 +57,10 @@ def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300):
 
 
 def describe(report, target):
+    loops = [[code.partition(".")[0] for code in loop] for loop in report.loops]
+    unmasked = min((loop for loop in loops if {"HGMMA", "MUFU"} <= set(loop)), key=len, default=[])
     return {
+        "loop": {code: unmasked.count(code) for code in ("HGMMA", "LDL", "STL")},
         "name": report.name,
         "spilled_bytes": report.spilled_bytes,
         "fits": report.shared_bytes <= target.shared_bytes,

@@ -1,6 +1,6 @@
 """The kernels that real calls would launch, compiled for GPUs that this machine need not have.
 
-The budgets of the AMD targets are in test_amd.py.
+The budgets are in test_hopper_offline.py, test_nvidia.py and test_amd.py.
 """
 
 from pathlib import Path
@@ -22,33 +22,6 @@ def named(kernels, *names):
     found = [kernel for kernel in kernels if kernel["name"] in names]
     assert {kernel["name"] for kernel in found} == set(names)
     return found
-
-
-@pytest.mark.parametrize(
-    ("dim", "dtype", "form"),
-    [
-        (128, "bfloat16", "dense"),
-        pytest.param(128, "float16", "everything", marks=pytest.mark.slow),
-        pytest.param(128, "bfloat16", "packed", marks=pytest.mark.slow),
-        pytest.param(64, "bfloat16", "dense", marks=pytest.mark.slow),
-        pytest.param(64, "float16", "everything", marks=pytest.mark.slow),
-        *(
-            pytest.param(128, "bfloat16", form, marks=pytest.mark.slow)
-            for form in ("dropout", "alibi", "documents", "deterministic")
-        ),
-    ],
-)
-def test_hopper_compiles_for_sm90_with_its_products_asynchronous(dim, dtype, form):
-    kernels = compile_for("sm90", {"backend": "hopper", "dim": dim, "dtype": dtype, "form": form})
-    for kernel in named(kernels, "hopper_forward", "hopper_backward"):
-        assert {"HGMMA", "UTMALDG"} <= set(kernel["opcodes"])
-        assert kernel["spilled_bytes"] <= (
-            64 if kernel["name"] == "hopper_backward" or form in ("dropout", "documents") else 0
-        )
-        # Once ptxas doubts that a branch is uniform, it copies both descriptors of every product to uniform registers.
-        assert kernel["to_uniform"] < 2 * kernel["products"]
-        # Short of registers, ptxas waits after every product and says so only in its log.
-        assert kernel["waits"] < kernel["products"] / 3
 
 
 @pytest.mark.slow

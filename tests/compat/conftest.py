@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from tests.interpreting import quick_interpreter  # noqa: F401
 from warpwave.attn import plan
 from warpwave.runtime import queues
 

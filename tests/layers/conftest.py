@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from tests.attn.conftest import fresh_buffers_hold_nan, ints  # noqa: F401
-from tests.interpreting import quick_interpreter  # noqa: F401
 from tests.layers.gradients import nan_in_new_tensors
 
 

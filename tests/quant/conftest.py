@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from tests.attn.conftest import fresh_buffers_hold_nan, kernel_backend  # noqa: F401
-from tests.interpreting import quick_interpreter  # noqa: F401
 from tests.quant.layers import random_layer
 from warpwave.quant import plan, tuning
 from warpwave.runtime import queues

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.interpreting import quick_interpreter  # noqa: F401
 from tests.llm.generation import checkpoints
 
 
