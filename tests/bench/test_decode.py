@@ -18,6 +18,13 @@ TINY = {"shapes": ((1, 8), (2, 24)), "large_bytes": 10_000, "long_tokens": 48, "
 TINY |= {"uneven_lengths": (41, 3, 3), "chunk": (5, 20), "page": 4}
 
 
+def timed(case, calls):
+    """In GB/s."""
+    rotation = timing.rotation_of(case, CPU)
+    results = race.race(FakeMeter(), {name: race.Entrant(True, call, rotation) for name, call in calls.items()})
+    return {name: race.rate(result, case.bytes / 1e9) for name, result in results.items()}
+
+
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setenv("WARPWAVE_BACKEND", "reference")
@@ -96,7 +103,7 @@ def test_only_calls_that_are_right_for_every_request_of_every_cache_are_timed(on
         return calls.cached(cache._replace(lengths=cache.lengths + (cache.lengths == 1)))
 
     entrants = {"right": calls.cached, "stale": stale, "off": long_request_off, "far": too_far, "crash": math.sqrt}
-    results = timing.time_calls(case, entrants, FakeMeter())
+    results = timed(case, entrants)
     assert [result.status for result in results.values()] == ["ok", "wrong", "wrong", "wrong", "failed"]
     assert [result.value for result in results.values()] == [pytest.approx(407 * 64 / 1e3), *[None] * 4]
     assert "not finite" in results["far"].reason
@@ -108,7 +115,7 @@ def test_a_graph_goes_round_enough_distinct_caches(monkeypatch, float8, caches, 
     monkeypatch.setattr(FakeMeter, "replay_seconds", lambda self, replay, calls: [calls / len(replay())])
     case, seen = Case((8,), 16, float8=float8, heads=1, kv_heads=1), []
     call = lambda cache: seen.append(cache.k.data_ptr()) or cases.expected(case, cache)  # noqa: E731
-    assert timing.time_calls(case, {"": call}, FakeMeter())[""].value == case.bytes / 1e9
+    assert timed(case, {"": call})[""].value == case.bytes / 1e9
     assert len(set(seen)) == caches
     assert seen[:count] == seen[:caches] * (count // caches)
 
