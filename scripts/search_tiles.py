@@ -83,6 +83,9 @@ class Worker:
     def __init__(self) -> None:
         self._pool = self._start()
 
+    def __del__(self) -> None:
+        self._pool.shutdown()  # A pool that is merely dropped races with Python's exit, which then prints a traceback.
+
     def run(self, job: Callable[[Entry, Tiles, Call], T], entry: Entry, tiles: Tiles, call: Call) -> T | None:
         try:
             return self._pool.submit(job, entry, tiles, call).result()

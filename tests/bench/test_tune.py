@@ -12,7 +12,7 @@ import torch
 import warpwave as ww
 from tests.bench.fakes import FakeMeter
 from warpwave.attn import overrides, tuned
-from warpwave.attn.tuning import Tiles, portable_table
+from warpwave.attn.tuning import AMD_TARGETS, NVIDIA_TARGETS, Tiles, portable_table
 from warpwave.bench.tune import progress, search, session, trials
 from warpwave.bench.tune.frontier import Frontier, bare
 from warpwave.bench.tune.trials import Shape, Trial, Verdict, Workload
@@ -170,7 +170,7 @@ def test_nothing_is_saved_if_the_shipped_tiles_are_wrong(tune):
     assert not tuning.location().exists()
 
 
-@pytest.mark.parametrize("arch", ["sm86", "sm90", "gfx1030", "gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950"])
+@pytest.mark.parametrize("arch", ["sm90", *NVIDIA_TARGETS, *AMD_TARGETS])
 def test_every_shipped_tile_has_neighbours_that_suit_its_gpu(arch):
     target = Target("amd" if arch.startswith("gfx") else "nvidia", arch, arch)
     for dim in (32, 64, 80, 128, 256, 512):

@@ -18,6 +18,7 @@ SAMPLE = {
     "sm86": layer("bfloat16", group_size=48, options=BUSY),
     "sm89": layer("float16", group_size=16, options=BUSY),
     "sm90": layer("bfloat16", options=("uneven",)),
+    "sm100": layer("float16", group_size=32),
     "sm120": layer("bfloat16"),
 }
 

@@ -10,7 +10,7 @@ from warpwave.quant.shared.operands import describe
 from warpwave.runtime import versions
 from warpwave.runtime.target import Target
 
-ARCHES = ("sm80", "sm89", "sm90", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
+ARCHES = ("sm80", "sm89", "sm90", "sm100", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
 PLACES = [("sm90", "hopper", dtype) for dtype in DTYPES[:2]] + [(a, "portable", d) for a in ARCHES for d in DTYPES]
 
 

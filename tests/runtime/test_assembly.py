@@ -51,6 +51,12 @@ def test_the_return_from_a_retried_wait_closes_no_sass_loop():
     assert assembly.sass_loops(SASS) == [[wait, "BRA", "HGMMA.64x128x16.F32", "BRA"], [wait, "BRA"]]
 
 
+def test_a_sass_loop_around_one_that_multiplies_is_left_out():
+    lines = [".L_x_0:", "UTCHMMA", ".L_x_1:", "UTCHMMA", "@P0 BRA `(.L_x_1)", "UTCHMMA", "@P1 BRA `(.L_x_0)"]
+    text = "\n".join(x if x.startswith(".") else f"  /*0000*/  {x} ;" for x in lines)
+    assert assembly.sass_loops(text) == [["UTCHMMA", "BRA"]]
+
+
 def test_matrix_instructions_are_named_and_their_flops_counted():
     codes = ["v_mfma_f32_32x32x8bf16_1k", "v_fma_f32", *["v_wmma_f32_16x16x16_bf16"] * 2]
     assert assembly.commonest_matrix(codes) == "v_wmma_f32_16x16x16_bf16"

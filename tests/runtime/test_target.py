@@ -41,6 +41,15 @@ def test_the_siblings_of_each_target_are_served(arch):
     assert Target("amd", f"gfx{arch}", "", triton=(3, 8)).without_triton() is None
 
 
+@pytest.mark.parametrize(
+    ("arches", "kib", "columns"),
+    [("80 87", 163, 0), ("86 88 89 120 121 130", 99, 0), ("90", 227, 0), ("100 101 103 110", 227, 512)],
+)
+def test_an_nvidia_card_has_the_memories_of_its_family(arches, kib, columns):
+    for target in (Target("nvidia", f"sm{number}", "") for number in arches.split()):
+        assert (target.shared_bytes, target.tensor_columns) == (kib << 10, columns), target.arch
+
+
 @pytest.mark.parametrize(("arch", "most"), [("gfx942", 2**24 - 1), ("gfx1100", 2**25 - 1), ("sm90", 2**31 - 1)])
 def test_a_grid_that_the_driver_would_refuse_is_refused_in_plain_words(arch, most):
     pytest.importorskip("triton")

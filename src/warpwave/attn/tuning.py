@@ -5,7 +5,7 @@ import json
 from importlib import resources
 from typing import NamedTuple
 
-from warpwave.runtime.target import Target
+from warpwave.runtime.target import Target, nvidia_family
 
 
 class Tiles(NamedTuple):
@@ -58,16 +58,6 @@ _SM90 = Table(
         512: (Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2, apart=True)),
     },
 )
-_NVIDIA = Table(
-    "compiled for sm86, not measured",
-    _PORTABLE_PASSES,
-    {
-        64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(32, 64, 4, 3)),
-        128: (Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 2), Tiles(32, 64, 4, 2)),
-        256: (Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 1), Tiles(32, 32, 8, 1)),
-        512: (Tiles(32, 16, 8, 1), Tiles(16, 16, 8, 1), Tiles(16, 16, 8, 1, apart=True)),
-    },
-)
 _FLOAT32 = Table(
     "small enough for every GPU, not measured",
     _PORTABLE_PASSES,
@@ -91,6 +81,9 @@ _INTERPRETER = Table(
 AMD_TARGETS = ("gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx90a", "gfx942", "gfx950")
 """Each has a table under tables/, which scripts/search_tiles.py and scripts/search_decode_tiles.py write."""
 
+NVIDIA_TARGETS = ("sm80", "sm86", "sm89", "sm100", "sm120")
+"""Those compiled and never run. Each one's family has a table there too, from scripts/search_nvidia_tiles.py."""
+
 
 def amd_family(arch: str) -> str:
     """The target whose tiles `arch` takes: the one that differs from it in the last digit at most."""
@@ -113,7 +106,7 @@ def portable_table(target: Target, dtype: str) -> Table:
         return _FLOAT32
     if target.vendor == "amd":
         return _searched(amd_family(target.arch))
-    return _SM90 if target.arch == "sm90" else _NVIDIA
+    return _SM90 if target.arch == "sm90" else _searched(nvidia_family(target.arch))
 
 
 def _decoding(block_kv: int, warps: int, stages: int, resident: int) -> Tiles:
@@ -133,6 +126,36 @@ _DECODE = Table(
 )
 
 
+_OTHER_NVIDIA_DECODE = {
+    (16, 128, True): Tiles(16, 32, 4, 3, resident=2),
+    (16, 512, True): Tiles(16, 16, 8, 3, resident=1),
+    (32, 64, False): Tiles(32, 64, 4, 3, resident=2),
+    (32, 64, True): Tiles(32, 64, 4, 3, resident=2),
+    (32, 128, False): Tiles(32, 32, 4, 3, resident=2),
+    (32, 128, True): Tiles(32, 32, 4, 3, resident=2),
+    (32, 256, False): Tiles(32, 32, 4, 3, resident=1),
+    (32, 256, True): Tiles(32, 32, 8, 3, resident=1),
+    (64, 64, False): Tiles(64, 32, 4, 3, resident=2),
+    (64, 64, True): Tiles(64, 32, 4, 3, resident=2),
+    (64, 128, False): Tiles(64, 64, 8, 3, resident=1),
+    (64, 128, True): Tiles(64, 32, 8, 3, resident=1),
+}
+"""By rows, head dim and whether the cache is float8. Where there is none, the H100's fit 99 KiB and spill nothing."""
+
+_AMPERE_DECODE = {(32, 64, False): Tiles(32, 64, 8, 3, resident=1), (64, 64, True): Tiles(32, 64, 4, 3, resident=2)}
+_FAMILY_DECODE = {
+    "sm86": _AMPERE_DECODE,
+    "sm80": {
+        **_AMPERE_DECODE,
+        (16, 256, True): Tiles(16, 32, 8, 3, resident=1),
+        (16, 512, False): Tiles(16, 16, 8, 3, resident=1),
+        (32, 256, False): Tiles(32, 32, 8, 3, resident=1),
+        (64, 128, False): Tiles(64, 32, 8, 3, resident=1),
+    },
+}
+"""For a family on which those would spill."""
+
+
 def _widened(tiles: Tiles, block_q: int) -> Tiles:
     """Every 16 rows get the waves that the first have, and a unit keeps its number of waves."""
     warps = min(tiles.warps * block_q // tiles.block_q, 8)
@@ -148,7 +171,11 @@ def decode_tiles(target: Target, dtype: str, dim: int, rows: int, kind: str) -> 
         return Tiles(16, 32 if dim <= 128 else 16, 4, 1, resident=4, source=_FLOAT32.source)
     if target.vendor == "amd":
         return _widened(_searched(amd_family(target.arch), ("decode",)).tiles(dim)["decode"], block_q)
+    tiles = _DECODE.tiles(dim)[kind]
+    if target.arch != "sm90":
+        family, width = nvidia_family(target.arch), min(d for d in _DECODE.by_dim if d >= dim)
+        tiles = (_OTHER_NVIDIA_DECODE | _FAMILY_DECODE.get(family, {})).get((block_q, width, kind == "float8"), tiles)
+        return tiles._replace(source=f"compiled for {family}, not measured")
     if block_q > 16:
         return Tiles(block_q, 64 if dim <= 128 else 32, 4, 3, resident=2, source="not measured")
-    tiles = _DECODE.tiles(dim)[kind]
-    return tiles if target.arch == "sm90" else tiles._replace(source="those of an H100, not measured")
+    return tiles

@@ -25,7 +25,7 @@ _OF_ATTENTION, _OF_A_LAYER = ("dim", "queries"), ("bits", "group_size", "inputs"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--target", nargs="+", required=True, help="such as gfx1100 or sm90; 'amd' is one of each AMD family")
+    add("--target", nargs="+", required=True, help="such as gfx1100 or sm90; 'amd' and 'nvidia' each name several")
     add("--dim", nargs="+", type=int, help="head dims (default: 64 128)")
     add("--dtype", nargs="+", choices=_DTYPES, default=["bfloat16"], help="(default: bfloat16)")
     add(
@@ -53,10 +53,11 @@ def run(args: argparse.Namespace) -> int:
     if "triton" not in sys.modules:  # These choose where calls run, and nothing runs here.
         for name in ("TRITON_INTERPRET", "WARPWAVE_BACKEND"):
             os.environ.pop(name, None)
-    from warpwave.attn.tuning import AMD_TARGETS
+    from warpwave.attn.tuning import AMD_TARGETS, NVIDIA_TARGETS
     from warpwave.bench.compiled.passes import served
 
-    named = (x for given in args.target for x in (AMD_TARGETS if given == "amd" else [given]))
+    groups = {"amd": AMD_TARGETS, "nvidia": NVIDIA_TARGETS}
+    named = (x for given in args.target for x in groups.get(given, [given]))
     targets = [served(arch) for arch in dict.fromkeys(named)]
     faults = [text for target in targets for text in (_layers if args.matmul else _attention)(target, args)]
     print("\n".join(f"over budget: {text}" for text in faults) or "Every budget is kept.")

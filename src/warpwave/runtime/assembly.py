@@ -50,10 +50,12 @@ def sass_loops(text: str) -> list[list[str]]:
     """The opcodes from each label to the nearest later branch back to it that spans a matrix instruction, if any does.
 
     A wait on a barrier retries in code placed at the kernel's end, and the branch back from there closes no loop.
+    A loop around one that multiplies is left out: it holds that one's first and last turns too, where they are peeled.
     """
     codes: list[str] = []
     labels: dict[str, int] = {}
     loops: dict[str, list[str]] = {}
+    multiplying = -1  # where the latest loop with a matrix instruction begins
     for line in text.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
             labels[label[1]] = len(codes)
@@ -61,6 +63,8 @@ def sass_loops(text: str) -> list[list[str]]:
             codes.append(opcode[1])
             back = re.search(r"BRA.*`\((\.L_x_\d+)\)", line)
             retried = codes[-2:-1] == ["BRA"] and any(code.startswith("SYNCS") for code in codes[-4:])
-            if back and back[1] in labels and not retried and not any(map(is_matrix, loops.get(back[1], ()))):
+            if back and not retried and labels.get(back[1], -1) > multiplying:
                 loops[back[1]] = codes[labels[back[1]] :]
+                if any(map(is_matrix, loops[back[1]])):
+                    multiplying = labels[back[1]]
     return list(loops.values())

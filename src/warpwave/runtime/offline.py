@@ -32,6 +32,7 @@ class Report:
     assembly: str = dataclasses.field(repr=False)
     loops: list[list[str]] = dataclasses.field(repr=False)  # the opcodes of each
     narrow_atomics: bool = False  # on 16-bit values; on most AMD targets only the IR shows that
+    tensor_columns: int = 0
 
     @functools.cached_property
     def opcodes(self) -> list[str]:
@@ -50,7 +51,8 @@ class Report:
 
     @property
     def atomics(self) -> set[str]:
-        return {code for code in self.opcodes if re.match(r"\w+_atomic_|ATOM|RED\b|REDG", code)}
+        """On global memory. ATOMS is on shared memory, where sm100 keeps its list of free tensor memory."""
+        return {code for code in self.opcodes if re.match(r"\w+_atomic_|ATOM(?!S)|RED\b|REDG", code)}
 
 
 class Compiler:
@@ -127,6 +129,5 @@ def _nvidia_report(kernel: Any) -> Report:
 
 def _report(kernel: Any, registers: int, spilled: int, text: str, loops: list[list[str]]) -> Report:
     made, narrow = kernel.metadata, re.search(r"atomic_(rmw|cas) .*\b\d*x?(b?f16|i16)\b", kernel.asm["ttgir"])
-    return Report(
-        kernel.name, registers, spilled, made.shared, made.num_warps, made.num_stages, text, loops, bool(narrow)
-    )
+    sizes = (registers, spilled, made.shared, made.num_warps, made.num_stages)
+    return Report(kernel.name, *sizes, text, loops, bool(narrow), getattr(made, "tmem_size", None) or 0)

@@ -10,10 +10,16 @@ from warpwave.runtime import versions
 if TYPE_CHECKING:
     import torch
 
-# Shared memory (LDS) that one program may use. NVIDIA parts not listed have 99 KiB, AMD parts 64 KiB.
-_SHARED_KIB = {"sm80": 163, "sm87": 163, "sm90": 227, "sm100": 227, "sm103": 227, "gfx950": 160}
+# Shared memory (LDS) that one program may use, by family. AMD parts not listed have 64 KiB.
+_SHARED_KIB = {"sm80": 163, "sm86": 99, "sm90": 227, "sm100": 227, "sm120": 99, "gfx950": 160}
+_NVIDIA_FAMILIES = {"sm80": "sm8[07]", "sm86": r"sm8\d", "sm90": "sm90", "sm100": r"sm1[01]\d"}
 _AMD_SERVED = re.compile(r"gfx(103[0-6]|110[0-3]|115[0-3]|120[01]|90a|942|950)")
 _AMD_REFUSED_BY_TRITON = re.compile(r"gfx([6-8]\d\d|90[0249c]|94[01])")
+
+
+def nvidia_family(arch: str) -> str:
+    """The target with the shared memory and the matrix instructions of `arch`. An unknown one is taken for an sm120."""
+    return next((name for name, members in _NVIDIA_FAMILIES.items() if re.fullmatch(members, arch)), "sm120")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +34,12 @@ class Target:
 
     @property
     def shared_bytes(self) -> int:
-        return 1024 * _SHARED_KIB.get(self.arch, 99 if self.vendor == "nvidia" else 64)
+        return 1024 * _SHARED_KIB.get(nvidia_family(self.arch) if self.vendor == "nvidia" else self.arch, 64)
+
+    @property
+    def tensor_columns(self) -> int:
+        """Of tensor memory, where sm100's matrix instructions keep their sums."""
+        return 512 if self.vendor == "nvidia" and nvidia_family(self.arch) == "sm100" else 0
 
     @property
     def wave_size(self) -> int:

@@ -4,9 +4,10 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from warpwave.attn.cache.execute import FEW_QUERIES
 from warpwave.attn.tuning import amd_family
 from warpwave.bench.compiled.calls import GROUP, Call, Layer
-from warpwave.bench.compiled.passes import Pass
+from warpwave.bench.compiled.passes import Pass, programs_that_fit
 from warpwave.bench.compiled.products import Kernel
 from warpwave.runtime.offline import Report
 from warpwave.runtime.target import Target
@@ -31,6 +32,9 @@ DECODE_SPILLS = {"gfx1030": {256: 640}, "gfx1100": {256: 64}, "gfx1151": {256: 6
 LARGE = dict.fromkeys(SPILLS, 256) | dict.fromkeys(("gfx1100", "gfx1151", "gfx90a"), 768)
 """Bytes more for tensors of 2 GiB, whose addresses take two registers each. Tiles are chosen for smaller ones."""
 
+NVIDIA_DIMS = (16, 32, 64, 128, 256, 512)
+"""At these a plain call, causal or not, may spill nothing on an NVIDIA card whose tiles were chosen by compiling."""
+
 GATHER_SPILLS = 128
 """Bytes for a 4-bit layer on NVIDIA whose groups make it load a scale for each code. Others may spill none."""
 
@@ -49,6 +53,10 @@ def broken(target: Target, call: Call, passes: Sequence[Pass]) -> Iterator[str]:
             yield f"{each.name} spills {each.spilled_bytes} bytes a thread, and may spill {spills}"
         if spills is not None and each.repeats > 1:
             yield f"the waves of {each.name} do its matrix work {each.repeats:.2f} times over"
+        if spills is not None and target.vendor == "nvidia" and each.tiles:
+            fit = programs_that_fit(target, each.reports[0])
+            if 0 < fit < each.tiles.resident:
+                yield f"{each.name} counts on {each.tiles.resident} programs a unit, and there is room for {fit}"
 
 
 def broken_by_layer(target: Target, layer: Layer, kernels: Sequence[Kernel]) -> Iterator[str]:
@@ -76,6 +84,8 @@ def _unfit(target: Target, x: Report, multiplies: bool, atomics: bool) -> Iterat
     wanted = _matrix_instructions(target) if multiplies else None
     if x.shared_bytes > target.shared_bytes:
         yield f"{x.name} needs {x.shared_bytes} bytes of shared memory, and there are {target.shared_bytes}"
+    if x.tensor_columns > target.tensor_columns:
+        yield f"{x.name} needs {x.tensor_columns} columns of tensor memory, and there are {target.tensor_columns}"
     if wanted and not any(re.match(wanted, code) for code in x.loop):
         yield f"{x.name} has no matrix instruction in its loop"
     if x.narrow_atomics:
@@ -87,29 +97,41 @@ def _unfit(target: Target, x: Report, multiplies: bool, atomics: bool) -> Iterat
 def cliffs(target: Target, by_call: Mapping[Call, Sequence[Pass]]) -> Iterator[str]:
     """A sentence for each pass that costs too much more at head dim 128 than in the same call at 64."""
     for call, passes in by_call.items():
-        smaller = by_call.get(dataclasses.replace(call, dim=64), ())
-        costs = {x.name: x.cost for x in smaller} if call.dim == 128 and spill_budget(target, call) is not None else {}
+        held = call.dim == 128 and target.vendor == "amd" and spill_budget(target, call) is not None
+        costs = {x.name: x.cost for x in by_call.get(dataclasses.replace(call, dim=64), ())} if held else {}
         for each in passes:
             if each.cost and (base := costs.get(each.name)) and each.cost > CLIFF * base:
                 yield f"{each.name} costs {each.cost / base:.2f} times as much at head dim 128 as at 64 ({call})"
 
 
 def spill_budget(target: Target, call: Call) -> int | None:
+    """None for what the tiles were not chosen for."""
+    if call.dtype == "float32" or target.triton != SEARCHED_TRITON:
+        return None
+    if target.vendor == "nvidia":
+        return _nvidia_spill_budget(target, call)
     if call.queries:
         return _decode_spill_budget(target, call)
-    plain = call.dtype != "float32" and set(call.options) - {"packed", "deterministic"} == {"causal"}
-    if not plain or target.vendor != "amd" or target.triton != SEARCHED_TRITON:
+    if set(call.options) - {"packed", "deterministic"} != {"causal"}:
         return None
     budget = SPILLS[amd_family(target.arch)].get(call.dim)
     return budget if budget is None or not call.large else budget + LARGE[amd_family(target.arch)]
 
 
 def _decode_spill_budget(target: Target, call: Call) -> int | None:
-    plain = call.dtype != "float32" and set(call.options) - {"paged", "append", "deterministic"} == {"causal"}
+    plain = set(call.options) - {"paged", "append", "deterministic"} == {"causal"}
     searched = call.queries * GROUP <= 16 and call.dim in (64, 128, 256) and not call.large
-    if not (plain and searched) or target.vendor != "amd" or target.triton != SEARCHED_TRITON:
+    return DECODE_SPILLS.get(amd_family(target.arch), {}).get(call.dim, 0) if plain and searched else None
+
+
+def _nvidia_spill_budget(target: Target, call: Call) -> int | None:
+    """The tiles of sm90 were timed, and the fastest are kept even where they spill."""
+    if target.arch == "sm90" or call.dim not in NVIDIA_DIMS:
         return None
-    return DECODE_SPILLS.get(amd_family(target.arch), {}).get(call.dim, 0)
+    if not call.queries:
+        return 0 if set(call.options) <= {"causal", "packed", "deterministic"} else None
+    plain = set(call.options) - {"paged", "append", "float8"} == {"causal"}
+    return 0 if plain and call.dim >= 64 and call.queries <= FEW_QUERIES else None
 
 
 def _matrix_instructions(target: Target) -> str | None:

@@ -10,7 +10,7 @@ from triton import knobs
 import warpwave as ww
 from warpwave.attn import execute
 from warpwave.attn.api import normalise
-from warpwave.attn.operands import tile_width
+from warpwave.attn.operands import cdiv, tile_width
 from warpwave.attn.plan import Decode
 from warpwave.attn.problem import NO_INDICES
 from warpwave.attn.tuning import Tiles
@@ -20,6 +20,7 @@ from warpwave.runtime.offline import Report
 from warpwave.runtime.target import Target
 
 _PRODUCTS = {"portable_forward": 2, "portable_dq": 3, "portable_dkdv": 4}  # that each needs, at every step
+_RESERVED = 1024  # bytes of shared memory that CUDA keeps for each program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +61,13 @@ class Pass:
     def _flops(self, products: int, width: int) -> int:
         assert self.tiles is not None
         return 2 * products * self.tiles.block_q * self.tiles.block_kv * width
+
+
+def programs_that_fit(target: Target, x: Report) -> int:
+    """On one NVIDIA multiprocessor, by its registers, its shared memory and its tensor memory."""
+    warps = 4 * (512 // (8 * cdiv(x.registers, 8)))
+    shared = (target.shared_bytes + _RESERVED) // (x.shared_bytes + _RESERVED)
+    return min(warps // x.warps, shared, target.tensor_columns // x.tensor_columns if x.tensor_columns else shared)
 
 
 def served(arch: str) -> Target:

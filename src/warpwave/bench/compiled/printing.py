@@ -45,9 +45,11 @@ def _table(target: Target, subject: str, spills: int | None, named: Sequence[tup
     assert target.triton is not None
     shared = "LDS" if target.vendor == "amd" else "shared"
     limits = f"{shared} {target.shared_bytes // 1024} KiB" + ("" if spills is None else f", spills {spills} B")
-    rows = [("kernel", "matrix instruction", "registers", "spills", shared, "loop")]
+    limits += f", {target.tensor_columns} columns of tensor memory" if target.tensor_columns else ""
+    columns = ["columns"] if target.tensor_columns else []
+    rows = [("kernel", "matrix instruction", "registers", "spills", shared, *columns, "loop")]
     for name, x in named:
-        sizes = (f"{x.spilled_bytes} B", f"{x.shared_bytes / 1024:.1f} KiB")
+        sizes = (f"{x.spilled_bytes} B", f"{x.shared_bytes / 1024:.1f} KiB", *(str(x.tensor_columns) for _ in columns))
         rows.append((name, x.matrix or "none", str(x.registers), *sizes, str(len(x.loop) or "-")))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{target.arch}, Triton {versions.dotted(target.triton)}: {subject}. Budget: {limits}."]
