@@ -1,13 +1,13 @@
 """Filling the compilers' disk caches from many processes, before anything is timed."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
 
+from warpwave.bench.jobs import that_fit
 from warpwave.bench.tune.workers import Workers
 
 Task = TypeVar("Task")
@@ -17,9 +17,7 @@ PATIENCE_SECONDS = 120
 
 
 def default_jobs(device: torch.device) -> int:
-    """As many as there are spare cores, and room on the GPU."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(cores - 1, torch.cuda.mem_get_info(device)[0] // GPU_BYTES_A_JOB) if device.type == "cuda" else 0
+    return that_fit(device, GPU_BYTES_A_JOB)
 
 
 def run_ahead(run: Callable[[Task], None], tasks: Iterable[Task], jobs: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from warpwave.llm import container
+from warpwave.runtime import container
 
 GIB = 2**30
 Split = str | float | Sequence[float | tuple[str | torch.device, float]] | Mapping[Any, float]

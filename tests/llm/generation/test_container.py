@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import warpwave as ww
-from warpwave.llm import container, placement
+from warpwave.llm import placement
+from warpwave.runtime import container
 
 MIB, MACHINE = 2**20, 2**40
 

@@ -1,8 +1,6 @@
 """Tuning workloads one after another, saying what was found, and saving each result as it comes."""
 
 import datetime
-import os
-import sys
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +8,7 @@ import torch
 import warpwave
 from warpwave.attn import tuned
 from warpwave.attn.tuning import Tiles
+from warpwave.bench.jobs import that_fit
 from warpwave.bench.meter import Meter
 from warpwave.bench.tune.progress import Progress
 from warpwave.bench.tune.search import Outcome, Search
@@ -17,18 +16,11 @@ from warpwave.bench.tune.trials import Clock, Shape, Workload
 from warpwave.bench.tune.workers import Workers
 from warpwave.runtime.target import Target
 
-MOST_JOBS = 16
-BYTES_A_JOB = 2 << 30  # on the host and on the GPU alike
+GPU_BYTES_A_JOB = 2 << 30
 
 
 def default_jobs(device: torch.device) -> int:
-    """As many as there are spare cores and room for."""
-    room = torch.cuda.mem_get_info(device)[0] - BYTES_A_JOB
-    cores = os.cpu_count() or 1
-    if sys.platform == "linux":
-        cores = len(os.sched_getaffinity(0))
-        room = min(room, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
-    return max(1, min(MOST_JOBS, cores - 1, room // BYTES_A_JOB))
+    return max(1, that_fit(device, GPU_BYTES_A_JOB))
 
 
 def timed_shape(length: int, target: Target) -> Shape:
