@@ -6,11 +6,14 @@ RUN := $(VENV)/bin/python -m
 PYTEST := $(RUN) pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 
 ON_AMD := tests/attn/test_amd.py tests/attn/test_amd_decode.py tests/quant/test_amd.py tests/emulator
+ON_AMD += tests/layers/test_offline.py
+ON_NVIDIA := tests/attn/test_nvidia.py tests/attn/test_hopper_offline.py tests/quant/test_offline.py
+ON_NVIDIA += tests/layers/test_offline.py
 ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
 ON_NEWEST += tests/quant/test_exact.py tests/emulator/test_quantised.py
 ON_NEWEST += tests/attn/test_hopper_offline.py tests/emulator/test_hopper.py
 
-.PHONY: demo test test-slow test-amd test-newest-triton test-frameworks lint
+.PHONY: demo test test-slow test-amd test-nvidia test-newest-triton test-frameworks lint
 
 demo: $(VENV)/ready-models
 	$(RUN) warpwave finetune $(ARGS)
@@ -24,6 +27,10 @@ test-slow: $(VENV)/ready-dev
 # Every budget and every emulated case on all seven targets, of which test-slow runs a sample.
 test-amd: $(VENV)/ready-dev
 	$(PYTEST) -m slow --whole-matrix $(ON_AMD) $(ARGS)
+
+# The same for the budgets of hopper, and of the five other NVIDIA targets.
+test-nvidia: $(VENV)/ready-dev
+	$(PYTEST) -m slow --whole-matrix $(ON_NVIDIA) $(ARGS)
 
 # The newest Triton goes beside the environment's own, which stays.
 test-newest-triton: $(VENV)/ready-dev

@@ -32,7 +32,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--emulate", metavar="TARGET", help="run kernels as the assembly of sm90 or an AMD target, such as gfx1100"
     )
-    parser.addoption("--whole-matrix", action="store_true", help="emulate every case of the matrix, not a sample")
+    parser.addoption("--whole-matrix", action="store_true", help="compile or emulate every case, not a sample")
 
 
 def pytest_configure(config):

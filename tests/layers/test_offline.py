@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.offline import run_job
-from warpwave.attn.tuning import AMD_TARGETS
+from warpwave.attn.tuning import AMD_TARGETS, NVIDIA_TARGETS
 
 pytest.importorskip("triton")
 
@@ -17,11 +17,17 @@ def compile_for(archs, *calls):
     return compiled
 
 
-@pytest.mark.parametrize(
-    "archs", [["sm90"], pytest.param(["gfx1030", "gfx1100", "gfx942"], marks=pytest.mark.slow)], ids=" ".join
-)
-def test_it_compiles_to_16_byte_stores_without_spills(archs):
-    for arch, kernels in compile_for(archs, {"packed": True}, {"interleaved": True}, {"dim": 192, "pairs": 48}).items():
+@pytest.fixture
+def targets(request):
+    """A sample, unless `--whole-matrix` is given."""
+    whole = request.config.getoption("whole_matrix")
+    return ["sm90", *NVIDIA_TARGETS, *AMD_TARGETS] if whole else ["sm90", "sm120", "gfx1030", "gfx1100", "gfx942"]
+
+
+@pytest.mark.slow
+def test_rotary_compiles_to_16_byte_stores_without_spills(targets):
+    calls = {"packed": True}, {"interleaved": True}, {"dim": 192, "pairs": 48}
+    for arch, kernels in compile_for(targets, *calls).items():
         assert [kernel["name"] for kernel in kernels] == ["rotary_positions", "rotary", "rotary", "rotary"], arch
         assert not any(kernel["spilled_bytes"] for kernel in kernels), arch
         assert all(store.endswith(("128", "x4")) for kernel in kernels[1:] for store in kernel["stores"]), arch
@@ -36,16 +42,16 @@ def test_one_set_of_kernels_serves_every_length_and_batch_size_both_ways(packed,
 
 
 @pytest.mark.slow
-def test_a_norm_compiles_once_for_each_width_and_an_activation_once():
+def test_a_norm_compiles_once_for_each_width_and_an_activation_once(targets):
     calls = ({"width": width, "rows": rows} for width in (4096, 16384) for rows in (1, 2, 16, 999))
-    for arch, kernels in compile_for(["sm80", "sm90", *AMD_TARGETS], *calls).items():
+    for arch, kernels in compile_for(targets, *calls).items():
         assert [kernel["name"] for kernel in kernels] == ["rms_norm", "swiglu", "rms_norm"], arch
         assert not any(kernel["spilled_bytes"] for kernel in kernels), arch
         assert all(x["stores"] and all(store.endswith(("128", "x4")) for store in x["stores"]) for x in kernels), arch
 
 
 @pytest.mark.slow
-def test_training_compiles_once_for_any_rows_to_16_byte_stores_without_spills():
+def test_training_compiles_once_for_any_rows_to_16_byte_stores_without_spills(targets):
     calls = (
         {"train": "norm", "width": 4096, "dtype": "bfloat16"},
         {"train": "norm", "width": 4096, "dtype": "float16", "trained": True, "offset": 1.0},
@@ -55,7 +61,7 @@ def test_training_compiles_once_for_any_rows_to_16_byte_stores_without_spills():
         {"train": "loss", "width": 128256, "dtype": "float16", "cap": 30.0},
         {"train": "loss", "width": 128256, "dtype": "float16", "gradient": False},
     )
-    compiled = compile_for(["sm90", *AMD_TARGETS], *({**call, "rows": rows} for call in calls for rows in (1, 16, 35)))
+    compiled = compile_for(targets, *({**call, "rows": rows} for call in calls for rows in (1, 16, 35)))
     names = ["rms_norm", "rms_norm_backward"] * 2 + ["swiglu", "swiglu_backward"] * 2 + ["cross_entropy"] * 3
     for arch, kernels in compiled.items():
         assert [kernel["name"] for kernel in kernels] == names, arch

@@ -1,4 +1,4 @@
-"""The tiles of the AMD targets: compiled, not measured. docs/hardware.md says how they were chosen.
+"""The tiles of the AMD targets: compiled, not measured. docs/compiling.md says how they were chosen.
 
 A program has fewer pairs in a step than it has threads. With more, Triton loads them in a layout of their own and
 spreads them through the LDS at every step.
