@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Iterator
 
-from search_tiles import DIMS, PASSES, Entry, Worker, require_searched_triton, ship, shipped_tiles
+from search_tiles import PASSES, Entry, Worker, require_searched_triton, ship, shipped_tiles
 
 from warpwave.attn.overrides import pinned
 from warpwave.attn.tuning import NVIDIA_TARGETS, Tiles
@@ -17,6 +17,9 @@ from warpwave.bench.compiled import budgets
 from warpwave.bench.compiled.calls import Call
 from warpwave.bench.compiled.passes import compile_call, programs_that_fit, served
 from warpwave.runtime.target import nvidia_family
+
+DIMS = (32, 64, 128, 256, 512)
+"""32 tries the tiles of 64. It is apart so that a spill there does not cost 64 its best."""
 
 # Queries, keys, warps and stages, up to the most work for a thread that its 255 registers were seen to hold.
 CANDIDATES = {
@@ -57,10 +60,11 @@ OLD_INSTRUCTIONS = 2.0  # on sm100, for a tile too small for its own
 def weight(entry: Entry, tiles: Tiles, call: Call) -> float:
     """Infinite if the tiles break a budget, or in a plain call if they spill or lose a stage."""
     target = served(entry.arch)
-    with pinned({entry.name: tiles}):
-        (made,) = compile_call(entry.arch, call, only=[f"portable_{entry.name}"])
+    with pinned({entry.name: tiles}):  # The kernel that lists packed tiles is compiled for their size too.
+        passes = compile_call(entry.arch, call, only=[f"portable_{entry.name}", "list_tiles"])
+    (made,) = (x for x in passes if x.tiles)
     (report,) = made.reports
-    faults = list(budgets.broken(target, call, [made]))
+    faults = list(budgets.broken(target, call, passes))
     if call.options in PLAIN and (report.spilled_bytes or report.stages != tiles.stages):
         faults.append(f"spills {report.spilled_bytes} bytes, in {report.stages} stages")
     assert made.cost is not None
@@ -71,11 +75,9 @@ def weight(entry: Entry, tiles: Tiles, call: Call) -> float:
 
 
 def trials(dim: int) -> Iterator[Call]:
-    """What a winner must pass. tests/attn/test_nvidia.py has every combination of these."""
-    yield from (Call(dim, options=options) for options in PLAIN)
-    yield Call(dim, "float16")
-    if dim == DIMS[0]:
-        yield from (Call(narrower) for narrower in budgets.NVIDIA_DIMS if narrower < dim)
+    """What a winner must pass. No call stands for another: ptxas may spill a smaller kernel to fit more programs."""
+    dims = [dim, *(narrower for narrower in budgets.NVIDIA_DIMS if narrower < dim == DIMS[0])]
+    yield from (Call(x, dtype, options=options) for dtype in ("bfloat16", "float16") for x in dims for options in PLAIN)
     yield Call(dim, options=CROWDED)
 
 
@@ -83,7 +85,7 @@ def search(entry: Entry, worker: Worker) -> Tiles | None:
     def weighed(tiles: Tiles, call: Call) -> float:
         return worker.run(weight, entry, tiles, call) or math.inf
 
-    key, (first, *others) = (entry.dim, entry.name), trials(entry.dim)
+    key, (first, *others) = (max(entry.dim, 64), entry.name), trials(entry.dim)
     shapes = CANDIDATES[key] + (WITH_TENSOR_MEMORY.get(key, []) if served(entry.arch).tensor_columns else [])
     weights = {x: weighed(x, first) for x in (Tiles(*shape) for shape in shapes)}
     ranked = sorted((x for x in weights if math.isfinite(weights[x])), key=weights.__getitem__)

@@ -1,15 +1,19 @@
 """The tiles of the NVIDIA cards that were never measured. Budgets on a sample, unless `--whole-matrix` is given."""
 
+import itertools
 import re
 
 import pytest
 
+from tests.attn import oracle
 from tests.offline import run_python
 from warpwave.attn import tuning
+from warpwave.attn.overrides import pinned
 from warpwave.attn.tuning import NVIDIA_TARGETS, Tiles
 from warpwave.runtime import versions
 from warpwave.runtime.target import Target
 
+PASSES = ("forward", "dq", "dkdv")
 HALVES = ("bfloat16", "float16")
 EVERYTHING = "packed window dropout alibi rotary softcap sinks bias score-mod mask-mod"
 CACHES = ("", " paged", " float8", " paged float8")
@@ -33,7 +37,7 @@ FITTING = [  # These must only fit, with matrix instructions.
 ]
 SAMPLE = [
     "sm80 --dim 256 --with packed",
-    "sm86 --dim 512 --dtype float16",
+    "sm86 --dim 32 --with",
     "sm89 --queries 1 --dim 128 --with causal paged float8",
     "sm100 --dim 128",
     "sm120 --dim 128 --with causal packed",
@@ -58,9 +62,24 @@ def test_every_budget_is_kept(arguments):
         assert re.search(r"portable_forward +UTCHMMA .* KiB +(128|256|512) ", done.stdout)
 
 
+def shipped_shapes():
+    """For each pass, the queries and keys of its tiles on any of these targets."""
+    tables = [tuning.portable_table(Target("nvidia", arch, arch), "float16") for arch in NVIDIA_TARGETS]
+    rows = [table.tiles(dim) for table in tables for dim in table.by_dim]
+    return [sorted({row[name][:2] for row in rows}) for name in PASSES]
+
+
+@pytest.mark.parametrize("shapes", list(itertools.zip_longest(*shipped_shapes(), fillvalue=(32, 32))), ids=str)
+def test_every_shape_of_tile_gives_the_right_values(device, shapes):
+    pytest.importorskip("triton")
+    qkv = oracle.random_qkv(device, batch=1, q_len=137, kv_len=150, heads=(2, 1), dims=(16, 16))
+    with pinned({name: Tiles(*shape, 4, 1) for name, shape in zip(PASSES, shapes, strict=True)}):
+        oracle.assert_right(*qkv, causal=True, backend="portable")
+
+
 def every_tile(arch):
     target = Target("nvidia", arch, arch)
-    dims, kinds = (8, 64, 80, 128, 256, 512), ("plain", "busy", "float8")
+    dims, kinds = (8, 48, 80, 128, 256, 512), ("plain", "busy", "float8")
     trained = [x for dim in dims for x in tuning.portable_table(target, "float16").tiles(dim).values()]
     asked = [(dim, rows, kind) for dim in dims for rows in (1, 17, 64, 500) for kind in kinds]
     return trained + [tuning.decode_tiles(target, "float16", *each) for each in asked]

@@ -143,7 +143,10 @@ _OTHER_NVIDIA_DECODE = {
 """By rows, head dim and whether the cache is float8. Where there is none, the H100's fit 99 KiB and spill nothing."""
 
 _AMPERE_DECODE = {(32, 64, False): Tiles(32, 64, 8, 3, resident=1), (64, 64, True): Tiles(32, 64, 4, 3, resident=2)}
+_BLACKWELL_DECODE = {(16, 512, True): Tiles(16, 32, 8, 3, resident=1)}
 _FAMILY_DECODE = {
+    "sm100": _BLACKWELL_DECODE,
+    "sm120": _BLACKWELL_DECODE,
     "sm86": _AMPERE_DECODE,
     "sm80": {
         **_AMPERE_DECODE,
