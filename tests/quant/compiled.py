@@ -22,6 +22,7 @@ FORMS = {
     "plain": [layer(dtype) for dtype in HALVES],
     "act-order": [layer(dtype, options=BUSY) for dtype in HALVES],
     **{f"groups of {n}": [layer(dtype, group_size=n, options=BUSY) for dtype in HALVES] for n in (16, 32, 48, 64)},
+    "small groups alone": [layer("bfloat16", group_size=n) for n in (32, 64, 96)],
     "one group": [layer(dtype, group_size=-1) for dtype in HALVES],
     "uneven": [layer(dtype, options=("uneven",)) for dtype in HALVES],
     "odd inputs": [layer("float16", inputs=1001), layer("bfloat16", group_size=32, inputs=1001, options=BUSY)],

@@ -14,12 +14,12 @@ from warpwave.runtime.target import Target
 pytest.importorskip("triton")
 
 SAMPLE = {
-    "sm80": layer("float16", group_size=32, options=BUSY),
+    "sm80": layer("float16", group_size=16, options=BUSY),
     "sm86": layer("bfloat16", group_size=48, options=BUSY),
-    "sm89": layer("float16", group_size=16, options=BUSY),
+    "sm89": layer("float32", inputs=2**14, options=("uneven",)),
     "sm90": layer("bfloat16", options=("uneven",)),
     "sm100": layer("float16", group_size=32),
-    "sm120": layer("bfloat16"),
+    "sm120": layer("bfloat16", group_size=64),
 }
 
 

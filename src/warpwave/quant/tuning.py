@@ -1,9 +1,9 @@
 """Which kernel serves how many rows, and with what tiles. Nothing here is measured at run time."""
 
 from warpwave.quant import amd
-from warpwave.quant.problem import Problem
+from warpwave.quant.problem import BLOCK, LANES, Packing, Problem
 from warpwave.quant.tiles import DENSE, Table, Tiles
-from warpwave.runtime.target import Target
+from warpwave.runtime.target import Target, nvidia_family
 
 _NVIDIA: Table = {
     16: Tiles("matrix", 16, 64, 4, 4, resident=4),
@@ -45,4 +45,18 @@ def candidates(problem: Problem, target: Target, backend: str) -> list[Tiles]:
         return serving[1:2]
     if backend == "hopper" and problem.rows > 256:  # Smaller tiles may fill the last turn better.
         return [*serving, HOPPER[128]]
+    if backend == "portable" and serving and target.vendor == "nvidia":
+        return [_unspilled(serving[0], problem.packing, nvidia_family(target.arch))]
     return serving[:1] or [DENSE]
+
+
+def _unspilled(tiles: Tiles, packing: Packing, family: str) -> Tiles:
+    """Less work for a thread, where the scales of small groups would make it spill. Compiled, not measured."""
+    by_plane = packing.group_size and packing.group_size % LANES == 0
+    if packing.bits != 4 or (by_plane and packing.group_size % BLOCK == 0):
+        return tiles
+    if by_plane and tiles == _NVIDIA[192] and family in ("sm90", "sm120"):
+        return tiles._replace(warps=8, resident=1)
+    if not by_plane and tiles == _FLOAT32[32] and family == "sm86":
+        return tiles._replace(depth=2)
+    return tiles
