@@ -37,6 +37,7 @@ FITTING = [  # These must only fit, with matrix instructions.
 ]
 SAMPLE = [
     "sm80 --dim 256 --with packed",
+    "sm86 --dim 512 --dtype float16",
     "sm86 --dim 32 --with",
     "sm89 --queries 1 --dim 128 --with causal paged float8",
     "sm100 --dim 128",
@@ -79,7 +80,7 @@ def test_every_shape_of_tile_gives_the_right_values(device, shapes):
 
 def every_tile(arch):
     target = Target("nvidia", arch, arch)
-    dims, kinds = (8, 48, 80, 128, 256, 512), ("plain", "busy", "float8")
+    dims, kinds = (8, 64, 80, 128, 256, 512), ("plain", "busy", "float8")
     trained = [x for dim in dims for x in tuning.portable_table(target, "float16").tiles(dim).values()]
     asked = [(dim, rows, kind) for dim in dims for rows in (1, 17, 64, 500) for kind in kinds]
     return trained + [tuning.decode_tiles(target, "float16", *each) for each in asked]

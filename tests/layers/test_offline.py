@@ -19,9 +19,9 @@ def compile_for(archs, *calls):
 
 @pytest.fixture
 def targets(request):
-    """A sample, unless `--whole-matrix` is given."""
+    """Of the unmeasured NVIDIA targets a sample, unless `--whole-matrix` is given."""
     whole = request.config.getoption("whole_matrix")
-    return ["sm90", *NVIDIA_TARGETS, *AMD_TARGETS] if whole else ["sm90", "sm120", "gfx1030", "gfx1100", "gfx942"]
+    return ["sm90", *(NVIDIA_TARGETS if whole else ("sm80", "sm120")), *AMD_TARGETS]
 
 
 @pytest.mark.slow

@@ -14,12 +14,12 @@ from warpwave.runtime.target import Target
 pytest.importorskip("triton")
 
 SAMPLE = {
-    "sm80": layer("float16", group_size=16, options=BUSY),
-    "sm86": layer("bfloat16", group_size=48, options=BUSY),
-    "sm89": layer("float32", inputs=2**14, options=("uneven",)),
-    "sm90": layer("bfloat16", options=("uneven",)),
-    "sm100": layer("float16", group_size=32),
-    "sm120": layer("bfloat16", group_size=64),
+    "sm80": [layer("float16", group_size=32, options=BUSY)],
+    "sm86": [layer("bfloat16", group_size=48, options=BUSY)],
+    "sm89": [layer("float16", group_size=16, options=BUSY), layer("float32", inputs=2**14, options=("uneven",))],
+    "sm90": [layer("bfloat16", options=("uneven",))],
+    "sm100": [layer("float16", group_size=32)],
+    "sm120": [layer("bfloat16"), layer("bfloat16", group_size=64)],
 }
 
 
@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc):
     whole = metafunc.config.getoption("whole_matrix")
     if "arch" in metafunc.fixturenames:
         every = {f"{arch} {name}": (arch, layers) for arch in SAMPLE for name, layers in FORMS.items()}
-        cases = every if whole else {arch: (arch, [one]) for arch, one in SAMPLE.items()}
+        cases = every if whole else {arch: (arch, layers) for arch, layers in SAMPLE.items()}
         metafunc.parametrize(("arch", "layers"), cases.values(), ids=list(cases))
     elif "layers" not in metafunc.fixturenames:
         return
