@@ -59,8 +59,9 @@ def test_the_main_loop_spills_nothing_and_multiplies_no_padding(dims):
     for kernel in (forward, backward):
         assert_asynchronous(kernel)
         assert kernel["loop"]["LDL"] == kernel["loop"]["STL"] == 0
-    steps, pieces = ([-(-x // 16) for x in dims], [{3: 3, 4: 2}.get(-(-x // 64), 1) for x in dims])
+    steps, parts = [-(-x // 16) for x in dims], [{72: 2, 96: 2, 160: 3, 192: 3, 256: 2}.get(x, 1) for x in dims]
     keys = 128 if dims[0] <= 192 and dims[1] <= 128 else 64
-    assert forward["loop"]["HGMMA"] == steps[0] + pieces[1] * keys // 16
+    # The loop holds the scores' product twice: once more for a block that outgrows its rows' maximum.
+    assert forward["loop"]["HGMMA"] == 2 * steps[0] + parts[1] * keys // 16
     # Past 128 the loop with the exponentials makes only the scores and dv.
-    assert backward["loop"]["HGMMA"] == (steps[0] + 4 * pieces[1] if max(dims) > 128 else sum(steps) + 8)
+    assert backward["loop"]["HGMMA"] == (steps[0] + 4 * parts[1] if max(dims) > 128 else sum(steps) + 4 * sum(parts))

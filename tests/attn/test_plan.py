@@ -68,13 +68,11 @@ def test_hopper_is_the_default_on_an_h100(dims, deterministic):
 
 @pytest.mark.parametrize("dims", [(136, 136), (192, 128), (64, 256), (256, 256)], ids=str)
 @pytest.mark.parametrize("best", [None, "hopper"])
-def test_hoppers_wide_heads_run_only_when_the_call_names_it(dims, best):
+def test_wide_heads_run_on_hopper_which_leaves_dq_to_the_portable_kernel(dims, best):
     chosen = plan(H100, best, dims=dims)
-    assert chosen.backend == "portable"
-    assert "have not run on a card" in chosen.declined["hopper"]
-    named = plan(H100, best, dims=dims, backend="hopper")
-    assert named.backend == "hopper"
-    assert all("not measured" in tiles.source for tiles in named.tiles.values())
+    assert (chosen.backend, chosen.declined) == ("hopper", {})
+    assert chosen.tiles["dq"] == plan(H100, dims=dims, backend="portable").tiles["dq"]
+    assert "dq" not in plan(H100, best, dims=(128, 128)).tiles
 
 
 @pytest.mark.parametrize("target", [H100, gpu("sm89"), gpu("gfx1100"), gpu("gfx942")], ids=lambda target: target.arch)

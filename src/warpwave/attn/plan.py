@@ -56,7 +56,7 @@ def make_plan(
         best_allowed,
         target,
         functools.partial(_cannot_serve, problem),
-        functools.partial(_only_if_asked, problem, decode),
+        functools.partial(_only_if_asked, decode),
     )
     if backend == "reference":
         return Plan(backend, target, {}, declined)
@@ -70,7 +70,9 @@ def make_plan(
         return Plan(backend, target, {"decode": chosen._replace(stages=stages)}, declined)
     table = tuning.portable_table(target, problem.dtype)
     tiles = hopper.tiles(problem.q.dim, problem.v.dim) if backend == "hopper" else table.tiles(dim)
-    if backend == "hopper" and (problem.options.deterministic or problem.program.partials):
+    if backend == "hopper" and (
+        problem.options.deterministic or problem.program.partials or dim > hopper.WIDEST_WITH_DQ
+    ):
         # Its own backward adds to dq in no fixed order, and has no registers for the gradients of a mod's tensors.
         tiles["dq"] = table.tiles(dim)["dq"]
     if backend == "portable":
@@ -115,11 +117,7 @@ def _cannot_serve(problem: Problem, backend: str) -> str | None:
     return None
 
 
-def _only_if_asked(problem: Problem, decode: Decode, backend: str) -> str | None:
-    if backend != "hopper":
-        return None
-    if decode.wanted:
+def _only_if_asked(decode: Decode, backend: str) -> str | None:
+    if backend == "hopper" and decode.wanted:
         return "there are few queries, and portable has the kernel that shares out the keys"
-    if max(problem.q.dim, problem.v.dim) > hopper.WIDEST_ON_A_CARD:
-        return f"its kernels for head dims past {hopper.WIDEST_ON_A_CARD} have not run on a card; backend= selects them"
     return None

@@ -114,6 +114,13 @@ def release(ring: Ring, at: Cursor) -> None:
 
 
 @gluon.jit
+def release_both(ring: Ring, at: Cursor, other: Ring, other_at: Cursor) -> None:
+    """Behind one barrier."""
+    release(ring, at)
+    mbarrier.arrive(other.free.index(other_at.slot))
+
+
+@gluon.jit
 def skip(ring: Ring, at: Cursor) -> None:
     """Let a slot go unread. The wait keeps this reader from arriving twice in one phase."""
     wait(ring, at)

@@ -11,7 +11,7 @@ class Meeting:
 
     def __init__(self, block, expected):
         self._block, self.expected = block, expected
-        self.arrived, self.clock = 0, block.order.blank()
+        self.arrived, self.ayes, self.clock = 0, False, block.order.blank()
 
     def over(self):
         return self.arrived >= (self.expected or self._block.running)

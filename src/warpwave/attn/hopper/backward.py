@@ -4,7 +4,7 @@ One warp picks tiles and loads. Two warpgroups take 64 keys each, keep their dk 
 scores' gradient in shared memory. A third multiplies that by K and adds it to dq in global memory. With dq a role of
 its own the first two never wait for each other, so one's exponentials overlap the other's products.
 Without `dq_sum` there is no such role, and another kernel makes dq. Scores are transposed: keys by queries.
-Past head dim 128 a tile has 64 keys, and the first two roles are those of `wide`.
+Past head dim 128 it is always so, a tile has 64 keys, and the two warpgroups' roles are those of `wide`.
 """
 
 from triton.experimental import gluon
@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from warpwave.attn.hopper import copies, pieces, wide
 from warpwave.attn.hopper.copies import Tensor
-from warpwave.attn.hopper.visit import Shared, Visit, add_block, roomy, store_dk, store_dv
+from warpwave.attn.hopper.visit import Shared, Visit, add_block, store_dk, store_dv
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import lists, ranges, schedule, sequence
 from warpwave.attn.tiles.dropout import streams_of
@@ -22,7 +22,7 @@ from warpwave.attn.tiles.scores import Spans
 from warpwave.attn.tiles.sequence import Tile
 from warpwave.attn.tiles.variation import Extras, Numbers, Variation
 from warpwave.runtime import pipeline, versions
-from warpwave.runtime.pipeline import GROUP_ROWS, Cursor, Ring
+from warpwave.runtime.pipeline import GROUP_ROWS, Cursor
 from warpwave.runtime.renamed import async_load
 
 DQ_COLUMNS = gl.constexpr(64)
@@ -54,8 +54,8 @@ def hopper_backward(
 ) -> None:
     WIDE: gl.constexpr = pieces.wide(SPEC)
     gl.static_assert(SPEC.block_q == GROUP_ROWS and SPEC.block_kv == (1 if WIDE else 2) * GROUP_ROWS)
-    KV_SLOTS: gl.constexpr = 2 if roomy(SPEC) or (dq_sum is None and not WIDE) else 1
-    DQ_SLOTS: gl.constexpr = 1 if WIDE and SPEC.qk_width + SPEC.v_width > 320 else 2  # as many as there is room for
+    gl.static_assert(dq_sum is None or not WIDE)
+    KV_SLOTS: gl.constexpr = 2 if pieces.narrow(SPEC) or (dq_sum is None and not WIDE) else 1
     LINE: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     shared = Shared(
         pipeline.mailboxes(KV_SLOTS),
@@ -68,10 +68,10 @@ def hopper_backward(
         None
         if dq_sum is None and not WIDE
         else pipeline.buffers(queries.dtype, KV_SLOTS + 1, SPEC.block_kv, SPEC.block_q),
-        None if dq_sum is None else pipeline.buffers(gl.float32, DQ_SLOTS, SPEC.block_q, DQ_COLUMNS),
+        None if dq_sum is None else pipeline.buffers(gl.float32, 2, SPEC.block_q, DQ_COLUMNS),
         pipeline.ring(KV_SLOTS, 1, 2 if dq_sum is None else 3),
         pipeline.ring(SPEC.stages, 1, 2),
-        *(_shared_slots() if WIDE else (pipeline.ring(KV_SLOTS + 1, 2, 1), None)),
+        pipeline.ring(KV_SLOTS + 1, 1 if WIDE else 2, 1),
     )
     queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
     douts, dks, dvs = Tensor(douts, planes[3]), Tensor(dks, planes[4]), Tensor(dvs, planes[5])
@@ -106,13 +106,6 @@ def _sum(arguments: gl.tuple, SPEC: gl.constexpr, GROUP: gl.constexpr) -> None:
         wide.dv_or_dk(*arguments, SPEC, GROUP)
     else:
         _dk_dv(*arguments, SPEC, GROUP)
-
-
-@gluon.jit
-def _shared_slots() -> tuple[Ring, Ring]:
-    """Two rings over the same two slots, each of which is published twice and then let go once."""
-    weights = pipeline.ring(2, 1, 1)
-    return Ring(pipeline.ring(2, 1, 1).full, weights.free), weights
 
 
 @gluon.jit
@@ -186,7 +179,7 @@ def _dk_dv(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    KEYS_IN_REGISTERS: gl.constexpr = roomy(SPEC) and (SPEC.score is None or SPEC.additive)
+    KEYS_IN_REGISTERS: gl.constexpr = pieces.narrow(SPEC) and (SPEC.score is None or SPEC.additive)
     kv_at, at, ds_at = pipeline.start(), pipeline.start(), pipeline.start()
     work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     while work < order.total:
@@ -197,7 +190,7 @@ def _dk_dv(
             k, v = _own_keys(shared, kv_at.slot, SPEC, GROUP)
             k = pieces.in_registers(k, SPEC.block_q)
             v = pieces.in_registers(v, SPEC.block_q) if _ROOM_FOR_VALUES else v
-        dk, dv = pieces.zeros(SPEC.qk_width), pieces.zeros(SPEC.v_width)
+        dk, dv = pieces.zeros(SPEC.qk_dim, SPEC.qk_width), pieces.zeros(SPEC.v_dim, SPEC.v_width)
         for q_head in range(head * order.share, (head + 1) * order.share):
             blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
             streams = streams_of(tile, q_head, varied) if SPEC.dropout else None
@@ -234,7 +227,6 @@ def _own_keys(shared: Shared, slot: gl.tensor, SPEC: gl.constexpr, GROUP: gl.con
 def _dq(
     dq_sum: Tensor, varied: Variation, shared: Shared, table: gl.tensor, sizes: Sizes, order: Order, SPEC: gl.constexpr
 ) -> None:
-    unused = gl.zeros([GROUP_ROWS, DQ_COLUMNS], gl.float32, pipeline.accumulator(DQ_COLUMNS))
     kv_at, at, turn = pipeline.start(), pipeline.start(), gl.to_tensor(0)
     work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     while work < order.total:
@@ -248,15 +240,21 @@ def _dq(
                 pipeline.wait(shared.ds_ring, at)
                 for COLUMN in gl.static_range(0, SPEC.qk_width, DQ_COLUMNS):
                     k = pieces.block(shared.k, pipeline.unhoisted(kv_at.slot, at), SPEC.qk_width)
-                    dq_next = warpgroup_mma(ds, pieces.cut(k, COLUMN, DQ_COLUMNS), unused, use_acc=False, is_async=True)
-                    tma.store_wait(shared.dq.shape[0] - 1)
+                    dq_next = _start_dq(ds, k, COLUMN, SPEC)
+                    tma.store_wait(1)
                     dq = warpgroup_mma_wait(0, deps=[dq_next])
                     if SPEC.qk_width == COLUMN + DQ_COLUMNS:
                         pipeline.release(shared.ds_ring, at)
                     copies.add(dq_sum, copies.queries_of(tile, q_head), first, COLUMN, shared.dq.index(turn), dq)
-                    turn ^= shared.dq.shape[0] - 1
+                    turn ^= 1
                 at = pipeline.advance(shared.ds_ring, at)
         pipeline.release(shared.kv_ring, kv_at)
         kv_at = pipeline.advance(shared.kv_ring, kv_at)
         work = pipeline.receive(shared.work, shared.kv_ring, kv_at)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _start_dq(ds: gl.tensor, k: gl.tuple, FIRST: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    COLUMNS: gl.constexpr = min(pieces.summed(SPEC.qk_dim) - FIRST, DQ_COLUMNS)
+    return warpgroup_mma(ds, pieces.cut(k, FIRST, COLUMNS), pieces.zero_part(COLUMNS), use_acc=False, is_async=True)

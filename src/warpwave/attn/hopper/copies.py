@@ -16,6 +16,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from warpwave.attn.hopper import pieces
 from warpwave.attn.operands import Strides
 from warpwave.attn.problem import Axes
 from warpwave.attn.tiles.sequence import Tile
@@ -88,7 +89,7 @@ def load(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, ring
 def store(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, x: gl.tuple) -> None:
     """Start to write `x` at position `first`. `block` is busy until `tma.store_wait`."""
     for i in gl.static_range(len(x)):
-        _store(tensor, source, first, i * x[i].shape[1], block[i], x[i])
+        _store_part(tensor, source, first, block[pieces.before(x.type, i) // block[0].shape[1]], x, i)
 
 
 @gluon.jit
@@ -97,29 +98,33 @@ def store_through(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.t
     if x[0].shape[1] > buffer.shape[1]:
         halves: gl.tuple = ()
         for i in gl.static_range(len(x)):
-            halves += x[i].reshape([x[i].shape[0], 2, x[i].shape[1] // 2]).permute(0, 2, 1).split()
+            halves += pieces.halves(x[i]) if x[i].shape[1] > buffer.shape[1] else (x[i],)
         store_through(tensor, source, first, buffer, halves)
     else:
         for i in gl.static_range(len(x)):
-            if i > 0:
+            if i > 0 and pieces.before(x.type, i) % buffer.shape[1] == 0:
                 tma.store_wait(0)
                 tl.debug_barrier()  # Only the thread that started the copy has waited for it.
-            _store(tensor, source, first, i * buffer.shape[1], buffer, x[i])
+            _store_part(tensor, source, first, buffer, x, i)
 
 
 @gluon.jit
-def _store(
-    tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor, buffer: gl.tensor, x: gl.tensor
+def _store_part(
+    tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.tensor, x: gl.tuple, PART: gl.constexpr
 ) -> None:
-    buffer.store(x.to(buffer.dtype))
-    fence_async_shared()
-    tma_store(tensor.descriptor, _corner(tensor, source, first, column), _as_block(buffer, tensor.descriptor))
+    """The copy starts with the buffer's last part. What no part fills lies past the head dim, so is not copied."""
+    INSIDE: gl.constexpr = pieces.before(x.type, PART) % buffer.shape[1]
+    pieces.cut((buffer,), INSIDE, x[PART].shape[1]).store(x[PART].to(buffer.dtype))
+    if len(x) == PART + 1 or INSIDE + x[PART].shape[1] == buffer.shape[1]:
+        fence_async_shared()
+        corner = _corner(tensor, source, first, pieces.before(x.type, PART) - INSIDE)
+        tma_store(tensor.descriptor, corner, _as_block(buffer, tensor.descriptor))
 
 
 @gluon.jit
 def add(tensor: Tensor, source: Source, first: gl.tensor, column: gl.tensor, buffer: gl.tensor, x: gl.tensor) -> None:
     """Like `store`, but adds atomically."""
-    buffer.store(x)
+    pieces.cut((buffer,), 0, x.shape[1]).store(x)
     fence_async_shared()
     tma_add(tensor.descriptor, _corner(tensor, source, first, column), _as_block(buffer, tensor.descriptor))
 

@@ -1,8 +1,8 @@
 """Head dims that are not powers of two, as Gluon's shapes must be.
 
-A block of rows, in shared memory or as an accumulator, is a tuple of equal pieces side by side: three for a width of
-192, two for 256, and otherwise one. A product that sums over the head dim stops at its `DEPTH`, short of the
-zeros that pad it.
+A block of rows in shared memory is a tuple of equal pieces side by side: three for a width of 192, two for 256, and
+otherwise one. Products stop at its `DEPTH`, short of the zeros that pad it. So they take it in parts, such as 64 and
+32 columns for a depth of 96, and an accumulator is a tuple of such parts.
 """
 
 from triton.experimental import gluon
@@ -23,6 +23,12 @@ def columns(width: int) -> int:
 def wide(SPEC: gl.constexpr) -> bool:
     """Whether a head dim is past 128, where registers and shared memory must be shared out differently."""
     return max(SPEC.qk_width.value, SPEC.v_width.value) > 128
+
+
+@gluon.constexpr_function
+def narrow(SPEC: gl.constexpr) -> bool:
+    """Whether both head dims are 64 wide, where there are registers to spare and exponentials set the pace."""
+    return SPEC.qk_width.value + SPEC.v_width.value == 128
 
 
 @gluon.jit
@@ -78,14 +84,48 @@ def start_dots(left: gl.tuple, right: gl.tuple, addend: gl.tensor, ADD: gl.const
     return total
 
 
+@gluon.constexpr_function
+def summed(depth: int) -> int:
+    """The columns of an accumulator. Products of 32 and of 16 columns take longer than one of 64."""
+    return depth + 16 if depth % 64 == 48 else depth
+
+
 @gluon.jit
-def zeros(WIDTH: gl.constexpr) -> gl.tuple:
+def addends(buffers: gl.tensor, slot: gl.tensor, DEPTH: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
+    """A block in the parts of its accumulator, for `start_sums`."""
+    return down_to(block(buffers, slot, WIDTH), summed(DEPTH))
+
+
+@gluon.jit
+def zeros(DEPTH: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
     """A warpgroup's accumulator."""
-    EACH: gl.constexpr = columns(WIDTH)
     made: gl.tuple = ()
-    for _piece in gl.static_range(WIDTH // EACH):
-        made += (gl.zeros([GROUP_ROWS, EACH], gl.float32, pipeline.accumulator(EACH)),)
+    for FIRST in gl.static_range(0, summed(DEPTH), 16):
+        if _part_at(FIRST, summed(DEPTH), columns(WIDTH)) > 0:
+            made += (zero_part(_part_at(FIRST, summed(DEPTH), columns(WIDTH))),)
     return made
+
+
+@gluon.jit
+def zero_part(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, pipeline.accumulator(COLUMNS))
+
+
+@gluon.constexpr_function
+def before(accumulator: gl.tuple_type, part: int) -> int:
+    """The columns ahead of one of its parts."""
+    return sum(int(x.shape[1]) for x in accumulator.types[:part])
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The left and the right. No value changes threads."""
+    return x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def scale_rows(total: gl.tuple, by: gl.tensor) -> gl.tuple:
+    return [x * gl.convert_layout(by, gl.SliceLayout(1, x.type.layout))[:, None] for x in total]
 
 
 @gluon.jit
@@ -94,11 +134,12 @@ def as_weights(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_sums(weights: gl.tensor, block: gl.tuple, total: gl.tuple) -> gl.tuple:
-    """Start to add weighted sums of a block's rows to an accumulator. Each piece counts as a product."""
+def start_sums(weights: gl.tensor, parts: gl.tuple, total: gl.tuple) -> gl.tuple:
+    """Start to add weighted sums of a block's rows to an accumulator. Each part counts as a product."""
     started: gl.tuple = ()
-    for i in gl.static_range(len(block)):
-        started += (warpgroup_mma(weights, block[i], total[i], is_async=True),)
+    for i in gl.static_range(len(parts)):
+        left = gl.convert_layout(weights, pipeline.left_operand(parts[i].shape[1]), assert_trivial=True)
+        started += (warpgroup_mma(left, parts[i], total[i], is_async=True),)
     return started
 
 

@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from warpwave.attn.hopper import copies, dropout, pieces, positions
 from warpwave.attn.hopper.copies import Source, Tensor
+from warpwave.attn.hopper.pieces import narrow
 from warpwave.attn.operands import Sizes
 from warpwave.attn.tiles import softmax, variation
 from warpwave.attn.tiles.scores import Spans
@@ -25,12 +26,11 @@ class Shared(NamedTuple):
     dout: gl.tensor
     lse_log2: gl.tensor
     delta: gl.tensor
-    ds: gl.tensor
+    ds: gl.tensor  # With wide heads it holds the weights instead.
     dq: gl.tensor
     kv_ring: Ring  # for work, k and v
     q_ring: Ring  # for q, dout and both statistics
     ds_ring: Ring
-    weights_ring: Ring  # for the same slots before that, where the warpgroups share their keys
 
 
 class Visit(NamedTuple):
@@ -43,12 +43,6 @@ class Visit(NamedTuple):
     streams: gl.tuple  # for dropout
     at: Cursor
     ds_at: Cursor
-
-
-@gluon.constexpr_function
-def roomy(SPEC: gl.constexpr) -> bool:
-    """Whether both head dims are 64 wide, which leaves registers and shared memory to spare."""
-    return SPEC.qk_width.value + SPEC.v_width.value == 128
 
 
 @gluon.jit
@@ -69,9 +63,10 @@ def add_block(
     """Add one block of queries to dk and dv, and hand the scores' gradient on."""
     QUERY: gl.constexpr = gl.SliceLayout(0, pipeline.accumulator(SPEC.block_q))
     at, ds_at = visit.at, visit.ds_at
-    q, dout = pieces.block(shared.q, at.slot, SPEC.qk_width), pieces.block(shared.dout, at.slot, SPEC.v_width)
-    p, sloped, dp_early, words = weights(k, v if roomy(SPEC) else (), visit, spans, varied, shared, sizes, SPEC, EDGE)
-    if roomy(SPEC):
+    q = pieces.addends(shared.q, at.slot, SPEC.qk_dim, SPEC.qk_width)
+    dout = pieces.addends(shared.dout, at.slot, SPEC.v_dim, SPEC.v_width)
+    p, sloped, dp_early, words = weights(k, v if narrow(SPEC) else (), visit, spans, varied, shared, sizes, SPEC, EDGE)
+    if narrow(SPEC):
         _acquire_ds(shared, ds_at)
         delta = shared.delta.index(at.slot).load(QUERY)[None, :]
         dp = warpgroup_mma_wait(0, deps=dp_early)
@@ -96,11 +91,11 @@ def add_block(
         shared.ds.index(ds_at.slot).slice(GROUP * GROUP_ROWS, GROUP_ROWS).store(ds)
         fence_async_shared()
         pipeline.publish(shared.ds_ring, ds_at)
-    if not roomy(SPEC) and (SPEC.sloped or SPEC.dropout):
+    if not narrow(SPEC) and (SPEC.sloped or SPEC.dropout):
         dk = pieces.finish_sums(dk, ds_left)
-    else:  # At these widths each is one piece.
-        both = warpgroup_mma_wait(0, deps=[dk[0], dv[0], p, ds_left])
-        dk, dv = both[0:1], both[1:2]
+    else:
+        both = warpgroup_mma_wait(0, deps=dk + dv + (p, ds_left))
+        dk, dv = both[: len(dk)], both[len(dk) : len(dk) + len(dv)]
     pipeline.release(shared.q_ring, at)
     return dk, dv
 
@@ -156,7 +151,7 @@ def weights(
     if SPEC.dropout:
         p = dropout.where_kept(p, gl.zeros_like(p), words, True)
     p = pieces.as_weights(p, SPEC.v_width)
-    if not roomy(SPEC) or SPEC.dropout or SPEC.sloped:
+    if not narrow(SPEC) or SPEC.dropout or SPEC.sloped:
         sloped = pipeline.narrow(sloped, DTYPE)
     return p, sloped, dp_next, words
 

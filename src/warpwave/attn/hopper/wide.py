@@ -1,13 +1,13 @@
 """The backward's two warpgroups at head dims past 128, where neither has the registers for both dk and dv.
 
-They take the same 64 keys. The first makes the weights and sums dv. It leaves the weights in a slot of `ds`, where the
-second turns them into the scores' gradient, and sums dk. Each does two products a block, one's beside the other's
-arithmetic.
+They take the same 64 keys. The first makes the weights, sums dv, and leaves the weights in a slot of `ds`. The second
+turns them into the scores' gradient, and sums dk. Each does two products a block, one's beside the other's arithmetic.
+Another kernel makes dq: with so few keys to a tile, the L2 could not keep up with the atomic adds.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from warpwave.attn.hopper import copies, pieces, visit
 from warpwave.attn.hopper.copies import Tensor
@@ -38,7 +38,7 @@ def dv_or_dk(
     while work < order.total:
         tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
         reach = ranges.query_blocks(tile, sizes, SPEC)
-        total = pieces.zeros(SPEC.v_width if GROUP == 0 else SPEC.qk_width)
+        total = pieces.zeros(SPEC.v_dim, SPEC.v_width) if GROUP == 0 else pieces.zeros(SPEC.qk_dim, SPEC.qk_width)
         for q_head in range(head * order.share, (head + 1) * order.share):
             blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
             streams = streams_of(tile, q_head, varied) if SPEC.dropout else None
@@ -81,10 +81,10 @@ def _add_to_dv(
 ) -> gl.tuple:
     k = pieces.down_to(pieces.block(shared.k, kv_slot, SPEC.qk_width), SPEC.qk_dim)
     p, sloped, _dp, _words = visit.weights(k, (), place, spans, varied, shared, sizes, SPEC, EDGE)
-    dv_next = pieces.start_sums(p, pieces.block(shared.dout, place.at.slot, SPEC.v_width), dv)
-    pipeline.acquire(shared.weights_ring, place.ds_at)
+    dv_next = pieces.start_sums(p, pieces.addends(shared.dout, place.at.slot, SPEC.v_dim, SPEC.v_width), dv)
+    pipeline.acquire(shared.ds_ring, place.ds_at)
     shared.ds.index(place.ds_at.slot).store(sloped)
-    pipeline.publish(shared.weights_ring, place.ds_at)
+    pipeline.publish(shared.ds_ring, place.ds_at)
     return pieces.finish_sums(dv_next, p)
 
 
@@ -98,17 +98,12 @@ def _add_to_dk(
     pipeline.wait(shared.q_ring, place.at)
     dp_next = visit.start_dp(v, shared, place.at, SPEC)
     words = visit.dropped(place, varied, SPEC)
-    pipeline.wait(shared.weights_ring, place.ds_at)
+    pipeline.wait(shared.ds_ring, place.ds_at)
     sloped = buffer.load(SCORES)
     delta = shared.delta.index(place.at.slot).load(gl.SliceLayout(0, SCORES))[None, :]
     ds = visit.score_gradient(sloped, warpgroup_mma_wait(0, deps=[dp_next]), delta, words, varied, buffer.dtype, SPEC)
 
     weights = pieces.as_weights(ds, SPEC.qk_width)
-    dk_next = pieces.start_sums(weights, pieces.block(shared.q, place.at.slot, SPEC.qk_width), dk)
-    if shared.dq is None:
-        pipeline.release(shared.weights_ring, place.ds_at)
-    else:
-        buffer.store(ds)
-        fence_async_shared()
-        pipeline.publish(shared.ds_ring, place.ds_at)
+    dk_next = pieces.start_sums(weights, pieces.addends(shared.q, place.at.slot, SPEC.qk_dim, SPEC.qk_width), dk)
+    pipeline.release(shared.ds_ring, place.ds_at)
     return pieces.finish_sums(dk_next, weights)

@@ -17,23 +17,41 @@ def _named(instruction, name, threads="0", *, action):
     read_name, read_threads = reader(instruction, name, "u32"), reader(instruction, threads, "u32")
 
     def step(w, on):
-        whole_warps(on)
-        block, warps = w.block, w.active(on)
-        number, expected = same(read_name(w.r), on, "the barrier"), same(read_threads(w.r), on, "its count") // 32
-        if number > 15:
-            raise Fault("there are only 16 named barriers")
-        meeting = block.meetings.get(number)
-        if meeting is None or meeting.over():
-            meeting = block.meetings[number] = Meeting(block, expected)
-        meeting.arrived += len(warps)
-        if meeting.expected != expected or 0 < expected < meeting.arrived:
-            raise Fault(f"the warps at barrier {number} disagree with its count")
-        block.order.release(warps, meeting.clock)
-        if action == "sync":
-            yield Wait(meeting.over, f"for the other warps at barrier {number}")
-            block.order.acquire(warps, meeting.clock)
+        yield from _meet(w, on, read_name, read_threads, waits=action == "sync")
 
     return step
+
+
+@decodes(r"bar(?:rier)?(?:.cta)?.red.or(?:.aligned)?.pred")
+def _vote(instruction, target, name, threads, source):
+    read_name, read_threads = reader(instruction, name, "u32"), reader(instruction, threads, "u32")
+    write, read = writer(instruction, target, "pred"), reader(instruction, source, "pred")
+
+    def step(w, on):
+        meeting = yield from _meet(w, on, read_name, read_threads, waits=True, ayes=read(w.r)[w.lanes(on)].any())
+        write(w.r, np.full(w.count, meeting.ayes) if on is None else np.where(on, meeting.ayes, w.r[target]))
+
+    return step
+
+
+def _meet(w, on, read_name, read_threads, *, waits, ayes=False):
+    whole_warps(on)
+    block, warps = w.block, w.active(on)
+    number, expected = same(read_name(w.r), on, "the barrier"), same(read_threads(w.r), on, "its count") // 32
+    if number > 15:
+        raise Fault("there are only 16 named barriers")
+    meeting = block.meetings.get(number)
+    if meeting is None or meeting.over():
+        meeting = block.meetings[number] = Meeting(block, expected)
+    meeting.arrived += len(warps)
+    meeting.ayes |= ayes
+    if meeting.expected != expected or 0 < expected < meeting.arrived:
+        raise Fault(f"the warps at barrier {number} disagree with its count")
+    block.order.release(warps, meeting.clock)
+    if waits:
+        yield Wait(meeting.over, f"for the other warps at barrier {number}")
+        block.order.acquire(warps, meeting.clock)
+    return meeting
 
 
 @decodes(rf"mbarrier.init.{SHARED}.b64")

@@ -1,0 +1,55 @@
+"""Scores far above those that a row met first, which hopper weighs against the old maximum until that overflows."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import warpwave as ww
+from tests.attn.oracle import assert_right, eager, random_qkv
+
+KEYS = 520
+DTYPES = [torch.float16, torch.bfloat16]
+
+
+def with_levels(device, levels, dtype, dim=64, rows=slice(None), q_len=70):
+    """Key j scores `levels[j]` more, in log2 units, for these queries."""
+    q, k, v = random_qkv(device, q_len=q_len, kv_len=len(levels), heads=(1, 1), dims=(dim, dim), dtype=dtype)
+    q[..., 0] = 0
+    q[:, rows, :, 0] = 8
+    k[0, :, 0, 0] = levels.to(device) * math.log(2) * dim**0.5 / 8
+    return q, k, v
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("step", [-40, 6, 13, 29, 140])
+def test_every_block_of_keys_scores_more_than_the_next(backend, device, dtype, step):
+    levels = -step * (torch.arange(KEYS) // 128 - 2)
+    assert_right(*with_levels(device, levels, dtype), backend=backend, through_lse=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("level", [17, 200])
+def test_one_score_of_one_row_stands_out(backend, device, dtype, level):
+    """Wherever it lies, so whichever thread holds it."""
+    rng = random.Random(level)
+    for row in (0, 8, 31, 42, 63, 69):
+        levels = level * (torch.arange(KEYS) == rng.randrange(KEYS - 128))
+        q, k, v = with_levels(device, levels, dtype, rows=row)
+        out, lse = ww.attention(q, k, v, return_lse=True, backend=backend)
+        wanted = eager(q.double(), k.double(), v.double())
+        torch.testing.assert_close(out.double(), wanted[0], rtol=0, atol=4 * torch.finfo(dtype).eps)
+        torch.testing.assert_close(lse.double(), wanted[1], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dim", [pytest.param(x, marks=[pytest.mark.slow] * (x > 64)) for x in (64, 96, 128, 192, 256)])
+def test_rows_that_see_nothing_in_the_first_block_and_then_very_low_scores(backend, device, dim):
+    q, k, v = with_levels(device, torch.full([300], -200), torch.bfloat16, dim, q_len=100)
+    assert_right(q, k, v, causal=True, backend=backend)
+
+
+def test_large_values_under_large_weights_do_not_overflow(backend, device):
+    q, k, v = with_levels(device, 23 * (torch.arange(KEYS) < 384), torch.bfloat16)
+    out = ww.attention(q, k, torch.full_like(v, 1e24), backend=backend)
+    torch.testing.assert_close(out, torch.full_like(out, 1e24))
