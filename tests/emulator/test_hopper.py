@@ -7,8 +7,9 @@ import torch
 
 import warpwave as ww
 from tests.attn.oracle import assert_right, poison, random_qkv
+from tests.attn.test_rising import with_levels
 from tests.emulator.cases import on_target
-from tests.emulator.faults import Race
+from tests.emulator.faults import Deadlock, Race
 from tests.quant.layers import assert_accurate, random_layer
 from warpwave.runtime import versions
 
@@ -41,7 +42,28 @@ def test_a_wait_that_the_forward_needs_is_missed():
         return re.sub(r"(wgmma.wait_group.sync.aligned) 1", r"\1 2", text)
 
     with on_target("sm90", edit=edit), pytest.raises(Race, match=r"hopper_forward on sm90.*wgmma"):
-        ww.attention(*(x.requires_grad_() for x in inputs((64, 64))), causal=True, backend="hopper")
+        ww.attention(*(x.requires_grad_() for x in inputs((128, 128))), causal=True, backend="hopper")
+
+
+@slow
+def test_a_turn_that_is_not_handed_on_is_missed():
+    def edit(name, text):
+        return text.replace("bar.arrive 13, 256;", "")
+
+    with on_target("sm90", edit=edit), pytest.raises(Deadlock, match="barrier 13"):
+        ww.attention(*inputs((64, 64)), causal=True, backend="hopper")
+
+
+@pytest.mark.parametrize(("dim", "dtype"), [(64, "float16"), pytest.param(128, "bfloat16", marks=slow)])
+def test_a_block_that_outgrows_the_maximum_is_done_again(dim, dtype):
+    qkv = with_levels("cpu", -140 * (torch.arange(300) // 128), getattr(torch, dtype), dim)
+    check(qkv, seed=6)
+
+    def edit(name, text):
+        return text.replace(", 1, 0, over;", ", 0, 0, over;")
+
+    with on_target("sm90", edit=edit):
+        assert not ww.attention(*qkv, backend="hopper").isfinite().any()
 
 
 @slow
@@ -50,7 +72,7 @@ def test_dense_at_dim_128():
 
 
 @slow
-@pytest.mark.parametrize("dims", [(192, 128), (256, 256), (136, 232), (96, 72)], ids=str)
+@pytest.mark.parametrize("dims", [(192, 128), (256, 256), (136, 232), (96, 72), (160, 24)], ids=str)
 def test_heads_in_pieces(dims):
     check(inputs(dims), seed=5, causal=True)
 

@@ -50,7 +50,8 @@ class Queries(NamedTuple):
 def holds_queries(SPEC: gl.constexpr) -> bool:
     """Whether q fits in registers, where each product reads a third less shared memory or better."""
     taken = SPEC.qk_width.value // 4 + SPEC.v_width.value // 2 + 3 * SPEC.block_kv.value // 4
-    return taken <= (160 if SPEC.unbounded.value else 192)  # Such a mod may well need the registers.
+    crowded = SPEC.unbounded.value or (SPEC.mask.value is not None and steady.serves(SPEC))
+    return taken <= (160 if crowded else 192)
 
 
 @gluon.jit
@@ -149,7 +150,7 @@ def _steadily(
         if outgrown:
             again = Cursor(pipeline.unhoisted(at.slot, last), at.phase)
             s = warpgroup_mma_wait(0, deps=[_start_scores(_anew(q, shared, last, SPEC, GROUP), shared, again, SPEC)])
-            s = _modified(s, n, kv_first, rows, spans, varied, sizes, SPEC)
+            s = _modified(s, n, pipeline.unhoisted(kv_first, last), rows, spans, varied, sizes, SPEC)
             state, s, rescale = softmax.update(steady.settled(state, before), s, sizes.scale_log2, False)
             acc, shares = pieces.scale_rows(acc, rescale), gl.zeros_like(shares)
         pipeline.release_both(shared.k_ring, at, shared.v_ring, last)
