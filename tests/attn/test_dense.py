@@ -94,6 +94,12 @@ def test_gradients_are_summed_over_a_group(backend, device, heads):
     assert_right(*random_qkv(device, q_len=70, heads=heads), causal=True, backend=backend)
 
 
+@pytest.mark.parametrize("band", [{}, {"causal": True}, {"window": (230, 10)}], ids=str)
+def test_one_program_sums_a_whole_group(kernel_backend, device, set_multiprocessors, band):
+    set_multiprocessors(2)
+    assert_right(*random_qkv(device, q_len=390, heads=(6, 2)), backend=kernel_backend, **band)
+
+
 @pytest.mark.parametrize(
     "dims", [(1, 1), (8, 8), (33, 33), (80, 80), (96, 96), (192, 128), (32, 64), (128, 40)], ids=str
 )
@@ -127,6 +133,15 @@ def test_scores_far_below_zero_on_a_ragged_tile(backend, device):
     # A key past the end reads as zeros, so its score of 0 is far above every real one.
     q, k, v = random_qkv(device, q_len=70, dtype=torch.bfloat16)
     assert_right(q + 6, k - 6, v, backend=backend)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_however_a_huge_lse_is_rounded_float16_gradients_are_finite(backend, device, sign):
+    _, k, v = random_qkv(device, q_len=130, dims=(64, 64))
+    q = sign * (3000 + 1000 * torch.rand(1, 130, 2, 1)).to(v).expand_as(v).contiguous()
+    k = torch.full_like(k, 3126)
+    _, _, *grads = with_gradients(lambda *x: ww.attention(*x, return_lse=True, backend=backend), q, k, v, v / 16)
+    assert all(x.isfinite().all() for x in grads)
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(torch.bfloat16, 2048), (torch.float16, 200), (torch.float16, 3072)])

@@ -35,6 +35,11 @@ def test_causal_with_grouped_heads():
     check(inputs((64, 64)), causal=True)
 
 
+@slow
+def test_a_group_walked_across_its_heads():
+    check(inputs((64, 64), heads=(4, 2), q_len=390, kv_len=390), seed=7, causal=True)
+
+
 def test_a_wait_that_the_forward_needs_is_missed():
     """No value would show it here, where a product's result is there at once."""
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from warpwave.attn.hopper import copies, pieces, wide
+from warpwave.attn.hopper import copies, pieces, walk, wide
 from warpwave.attn.hopper.copies import Tensor
 from warpwave.attn.hopper.visit import Shared, Visit, add_block, store_dk, store_dv
 from warpwave.attn.operands import Order, Sizes
@@ -123,6 +123,7 @@ def _load(
     SPEC: gl.constexpr,
 ) -> None:
     ROW_BYTES: gl.constexpr = 2 * (SPEC.qk_width + SPEC.v_width)
+    ACROSS: gl.constexpr = walk.blind(SPEC) and shared.dq is not None  # Without dq, sums keep one order.
     work, kv_at, at = schedule.first_work(order), pipeline.start(), pipeline.start()
     while work < order.total:
         tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
@@ -135,10 +136,13 @@ def _load(
             copies.load(keys, source, tile.first, k, shared.kv_ring, kv_at)
             copies.load(values, source, tile.first, v, shared.kv_ring, kv_at)
             kv_at = pipeline.advance(shared.kv_ring, kv_at)
-            for q_head in range(head * order.share, (head + 1) * order.share):
-                blocks, rows = lists.ranks(reach, tile, q_head, varied, SPEC), copies.queries_of(tile, q_head)
+            place = walk.start(reach, work, order)
+            for listed in range(head * order.share, (head + 1) * order.share):
+                blocks = lists.ranks(reach, tile, listed, varied, SPEC)
                 for n in range(blocks.hi - blocks.lo):
-                    first = lists.block(ranges.edges_first(blocks, n), tile, q_head, varied, SPEC) * SPEC.block_q
+                    place, q_head, rank = walk.nth(place, blocks, head, listed, n, order, ACROSS)
+                    first = lists.block(rank, tile, q_head, varied, SPEC) * SPEC.block_q
+                    rows = copies.queries_of(tile, q_head)
                     pipeline.acquire(shared.q_ring, at)
                     _load_statistics(statistics, tile, q_head, first, shared, at, sizes)
                     pipeline.expect(shared.q_ring, at, SPEC.block_q * ROW_BYTES)
@@ -232,10 +236,12 @@ def _dq(
     while work < order.total:
         tile, head, _kv_head = schedule.locate(work, table, order, sizes, SPEC.block_kv, True)
         reach = ranges.query_blocks(tile, sizes, SPEC)
-        for q_head in range(head * order.share, (head + 1) * order.share):
-            blocks = lists.ranks(reach, tile, q_head, varied, SPEC)
+        place = walk.start(reach, work, order)
+        for listed in range(head * order.share, (head + 1) * order.share):
+            blocks = lists.ranks(reach, tile, listed, varied, SPEC)
             for n in range(blocks.hi - blocks.lo):
-                first = lists.block(ranges.edges_first(blocks, n), tile, q_head, varied, SPEC) * SPEC.block_q
+                place, q_head, rank = walk.nth(place, blocks, head, listed, n, order, walk.blind(SPEC))
+                first = lists.block(rank, tile, q_head, varied, SPEC) * SPEC.block_q
                 ds = shared.ds.index(at.slot).permute((1, 0))
                 pipeline.wait(shared.ds_ring, at)
                 for COLUMN in gl.static_range(0, SPEC.qk_width, DQ_COLUMNS):

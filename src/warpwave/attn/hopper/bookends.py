@@ -32,7 +32,9 @@ def hopper_begin_backward(
     dout = memory.load(dout_rows, first, SPEC.block_q, SPEC.v_dim, SPEC.v_width)
     q_idx = first + tl.arange(0, SPEC.block_q)
     row = (batch.to(tl.int64) * heads.value + head) * rows + q_idx
-    memory.save_statistics(statistics, out, dout, lse, dlse, row, q_idx < rows)
+    memory.save_statistics(
+        statistics, out, dout, lse, dlse, row, q_idx < rows, out.dtype == tl.float16 and SPEC.score is None
+    )
     memory.store(dq_rows, first, tl.zeros([SPEC.block_q, SPEC.qk_width], tl.float32), SPEC.qk_dim)
 
 

@@ -41,6 +41,7 @@ def begin_backward(problem: Problem, plan: Plan, dout: Strides) -> Launch:
     q = problem.q
     strides = (operands.new_strides(problem, problem.out), dout, operands.new_strides(problem, q))
     spec = dataclasses.replace(operands.spec_of(problem, _BEGIN_TILES, strides), left=False, right=False)
+    spec = dataclasses.replace(spec, score=None if problem.program.score is None else True)  # only whether there is one
     tiles = operands.cdiv(q.row, spec.block_q)
     values = (strides, q.row, Divisor.of(q.head), Divisor.of(tiles))
     return Launch(hopper_begin_backward, q.batch * q.head * tiles, values, spec, {"num_warps": _BEGIN_TILES.warps})

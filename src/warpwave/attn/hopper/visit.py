@@ -140,7 +140,8 @@ def weights(
         lse_log2 = shared.lse_log2.index(at.slot).load(QUERY)[None, :]
     if AHEAD:
         scale_log2 = sizes.scale_log2 * sizes.scale if SPEC.scaled else sizes.scale_log2
-        p = softmax.weights(s, lse_log2, scale_log2, DTYPE, SPEC.unbounded)
+        RAISED: gl.constexpr = shared.dq is not None and SPEC.score is None  # by `hopper_begin_backward`
+        p = softmax.weights(s, lse_log2, scale_log2, DTYPE, SPEC.unbounded, RAISED)
         sloped = p
     else:
         p, sloped = variation.weights(s, lse_log2, site, varied, sizes, DTYPE, SPEC)

@@ -101,10 +101,13 @@ def save_statistics(
     dlse: tl.tensor,
     row: tl.tensor,
     real: tl.tensor,
+    RAISED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Work out `softmax.statistics`, and store them as pairs in a tensor otherwise shaped like the LSE."""
     dlse = 0.0 if dlse is None else tl.load(dlse + row, mask=real, other=0.0)
     lse_log2, delta = softmax.statistics(out, dout, tl.load(lse + row, mask=real, other=0.0), dlse)
+    if RAISED:
+        lse_log2 = softmax.raised(lse_log2)
     tl.store(statistics + 2 * row, lse_log2, mask=real)
     tl.store(statistics + 2 * row + 1, delta, mask=real)
     return lse_log2, delta

@@ -77,12 +77,23 @@ def statistics(out: tl.tensor, dout: tl.tensor, lse: tl.tensor, dlse: tl.tensor)
 
 
 @triton.jit
+def raised(lse_log2: tl.tensor) -> tl.tensor:
+    """Past 2**21 the statistic may be rounded by more than 1. Raised by as much, it keeps every weight under 2."""
+    return lse_log2 + tl.maximum(tl.abs(lse_log2) * 2.0**-21 - 1, 0.0)
+
+
+@triton.jit
 def weights(
-    s: tl.tensor, lse_log2: tl.tensor, scale_log2: tl.tensor, DTYPE: tl.constexpr, UNBOUNDED: tl.constexpr
+    s: tl.tensor,
+    lse_log2: tl.tensor,
+    scale_log2: tl.tensor,
+    DTYPE: tl.constexpr,
+    UNBOUNDED: tl.constexpr,
+    RAISED: tl.constexpr = False,
 ) -> tl.tensor:
     """The softmax again, from scores and a broadcast statistic. Masking is the caller's."""
     exponent = s * scale_log2 - lse_log2
-    if UNBOUNDED or tl.bfloat16 != DTYPE:
+    if UNBOUNDED or (tl.bfloat16 != DTYPE and not RAISED):
         # With scores near 1e8, rounding can leave this above 20. bfloat16 has the range, and saves the instruction.
         exponent = tl.minimum(exponent, 0.0, propagate_nan=tl.PropagateNan.ALL)
     return tl.exp2(exponent)
