@@ -1,4 +1,4 @@
-"""Scores far above those that a row met first, which hopper weighs against the old maximum until that overflows."""
+"""Scores far above those that a row met first, which hopper weighs against the old maximum for as long as it can."""
 
 import math
 import random
@@ -23,10 +23,25 @@ def with_levels(device, levels, dtype, dim=64, rows=slice(None), q_len=70):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("step", [-40, 6, 13, 29, 140])
+@pytest.mark.parametrize("step", [-40, 2, 6, 13, 90, 140])
 def test_every_block_of_keys_scores_more_than_the_next(backend, device, dtype, step):
     levels = -step * (torch.arange(KEYS) // 128 - 2)
     assert_right(*with_levels(device, levels, dtype), backend=backend, through_lse=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("level", [7, 10, 14, 25])
+def test_the_first_key_takes_nearly_all_of_every_row(backend, device, dtype, level):
+    """Unless its weight is exactly 1, the output is not exactly its value, and dq and dk no longer cancel."""
+    assert_right(*with_levels(device, level * (torch.arange(KEYS) == 0), dtype), backend=backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("level", [40, 90, 120, 200])
+def test_a_key_that_takes_all_of_a_row_gives_exactly_its_value(backend, device, dtype, level):
+    q, k, v = with_levels(device, level * (torch.arange(KEYS) == 0), dtype)
+    v = v.where(v.abs() > 0.01, 1)
+    assert torch.equal(ww.attention(q, k, v, backend=backend), v[:, :1].expand_as(q))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -50,6 +65,6 @@ def test_rows_that_see_nothing_in_the_first_block_and_then_very_low_scores(backe
 
 
 def test_large_values_under_large_weights_do_not_overflow(backend, device):
-    q, k, v = with_levels(device, 23 * (torch.arange(KEYS) < 384), torch.bfloat16)
-    out = ww.attention(q, k, torch.full_like(v, 1e24), backend=backend)
-    torch.testing.assert_close(out, torch.full_like(out, 1e24))
+    q, k, v = with_levels(device, 2 * (torch.arange(KEYS) < 384), torch.bfloat16)
+    out = ww.attention(q, k, torch.full_like(v, 1e30), backend=backend)
+    torch.testing.assert_close(out, torch.full_like(out, 1e30))

@@ -1,7 +1,7 @@
-"""The softmax of a block against the maximum that its rows already have, however much higher the block scores.
+"""The softmax of a block against the maximum that its rows already have, even if the block scores higher.
 
-Any number serves as the maximum while the weights stay in range. So there is no search for a new one, and the output
-needs no rescaling. The rows' sums tell whether a weight has outgrown the range, and then the block is done again.
+Any number near the maximum serves as well. So there is no search for a new one, and the output needs no rescaling. The
+rows' sums tell when that will not do.
 """
 
 from triton.experimental import gluon
@@ -10,6 +10,11 @@ from triton.experimental.gluon import language as gl
 from warpwave.attn.tiles.softmax import Softmax
 from warpwave.runtime.pipeline import GROUP_ROWS
 
+OUTGROWN = gl.constexpr(8)
+"""Past 2 to this power a weight is `lowered`. One that takes nearly all of its row must be 1, which is not rounded:
+the output is then exactly its value, and the terms of dq and dk cancel."""
+OVERFLOWN = gl.constexpr(100)
+"""Past this one, the block's scores are made again."""
 _FIRST_BARRIER = 8  # Triton numbers its own from 0, one for each role.
 
 
@@ -38,20 +43,28 @@ def settled(state: Softmax, shares: gl.tensor) -> Softmax:
 
 
 @gluon.jit
-def outgrown(shares: gl.tensor, DTYPE: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
-    """Whether any of a block's shares is too large, by one vote of the warpgroup.
+def lowered(state: Softmax, p: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """What `softmax.update` would give for a block, from its finite `weights`."""
+    row_max = state.row_max + gl.log2(gl.maximum(gl.max(p, 1), 1.0))
+    rescale = gl.exp2(state.row_max - row_max)
+    p *= rescale[:, None]
+    return Softmax(row_max, state.row_sum * rescale + gl.sum(p, 1)), p, rescale
+
+
+@gluon.jit
+def any_past(shares: gl.tensor, POWER: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+    """Whether any of a block's shares is past 2**POWER, by one vote of the warpgroup.
 
     Gluon makes a scalar of a tensor only through shared memory. So one statement opens a scope and votes, and the next
     reads the result and closes the scope.
     """
-    gl.inline_asm_elementwise(_vote(DTYPE, GROUP), "=r,=r,r,r", [shares], gl.int32, is_pure=False, pack=2)
+    gl.inline_asm_elementwise(_vote(POWER, GROUP), "=r,=r,r,r", [shares], gl.int32, is_pure=False, pack=2)
     return gl.inline_asm_elementwise("selp.b32 $0, 1, 0, over; }", "=r", [], gl.int32, is_pure=False, pack=1) != 0
 
 
 @gluon.constexpr_function
-def _vote(dtype: gl.dtype, group: int) -> str:
-    """float16 ends at 2**16. bfloat16 has the range of the output's sums, most of which is left for the values."""
-    most = f"0f{(127 + (30 if dtype.is_bf16() else 15)) << 23:08X}"
+def _vote(power: int, group: int) -> str:
+    most = f"0f{(127 + power) << 23:08X}"
     return (
         f"{{ .reg .pred over, too; setp.gt.f32 over, $2, {most}; setp.gt.f32 too, $3, {most}; "
         f"or.pred over, over, too; bar.red.or.pred over, {_FIRST_BARRIER + group}, 128, over;"

@@ -144,14 +144,19 @@ def _steadily(
             s = _modified(warpgroup_mma_wait(len(acc), deps=[s_next]), n, kv_first, rows, spans, varied, sizes, SPEC)
         s = steady.weights(state, s, sizes.scale_log2)
         added = steady.shares(s)
-        outgrown = steady.outgrown(added, shared.v.dtype, GROUP)
+        outgrown = steady.any_past(added, steady.OUTGROWN, GROUP)
         acc = pieces.finish_sums(acc_next, p)
         shares, before = shares + added, shares
         if outgrown:
-            again = Cursor(pipeline.unhoisted(at.slot, last), at.phase)
-            s = warpgroup_mma_wait(0, deps=[_start_scores(_anew(q, shared, last, SPEC, GROUP), shared, again, SPEC)])
-            s = _modified(s, n, pipeline.unhoisted(kv_first, last), rows, spans, varied, sizes, SPEC)
-            state, s, rescale = softmax.update(steady.settled(state, before), s, sizes.scale_log2, False)
+            state = steady.settled(state, before)
+            if steady.any_past(added, steady.OVERFLOWN, GROUP):
+                again = Cursor(pipeline.unhoisted(at.slot, last), at.phase)
+                s_next = _start_scores(_anew(q, shared, last, SPEC, GROUP), shared, again, SPEC)
+                s = warpgroup_mma_wait(0, deps=[s_next])
+                s = _modified(s, n, pipeline.unhoisted(kv_first, last), rows, spans, varied, sizes, SPEC)
+                state, s, rescale = softmax.update(state, s, sizes.scale_log2, False)
+            else:
+                state, s, rescale = steady.lowered(state, s)
             acc, shares = pieces.scale_rows(acc, rescale), gl.zeros_like(shares)
         pipeline.release_both(shared.k_ring, at, shared.v_ring, last)
         p = pieces.as_weights(s.to(shared.v.dtype), SPEC.v_width)
