@@ -32,7 +32,7 @@ def needs_gib(gib):
         pytest.skip(f"needs {gib} GiB free")
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (300, 0)}], ids=str)
 @pytest.mark.parametrize(("batch", "length", "heads"), [(4, 700, (22, 22)), (1, 4200, (6, 2)), (33, 256, (16, 8))])
 def test_more_tiles_than_multiprocessors(kernel_backend, dim, options, batch, length, heads):
@@ -40,7 +40,7 @@ def test_more_tiles_than_multiprocessors(kernel_backend, dim, options, batch, le
     assert_right(q, k, v, backend=kernel_backend, **options)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
 def test_one_long_sequence_among_many_short_ones(kernel_backend, ints, dim):
     seqs = ww.Sequences(lengths=ints([3, 0, 70, 129] * 20 + [3000] + [1, 200] * 10))
     inputs = random_qkv("cuda", q_len=9100, heads=(4, 2), dims=(dim, dim), dtype=torch.bfloat16, layout="thd")

@@ -64,6 +64,18 @@ def test_rows_that_see_nothing_in_the_first_block_and_then_very_low_scores(backe
     assert_right(q, k, v, causal=True, backend=backend)
 
 
+@pytest.mark.parametrize(("own", "level"), [(0, 20), (12, 200)])
+def test_a_later_query_changes_no_bit_of_an_earlier_row(kernel_backend, device, own, level):
+    q, k, v = with_levels(device, level * (torch.arange(KEYS) == 0), torch.float16, rows=5)
+    q[:, 5, :, 0] = 8 * own / level
+    before = ww.attention(q, k, v, causal=True, return_lse=True, backend=kernel_backend)
+    q[:, 63, :, 0] = 8
+    out, lse = ww.attention(q, k, v, causal=True, return_lse=True, backend=kernel_backend)
+    assert torch.equal(out[:, :63], before[0][:, :63])
+    assert torch.equal(lse[..., :63], before[1][..., :63])
+    assert not torch.equal(out[:, 63], before[0][:, 63])
+
+
 def test_large_values_under_large_weights_do_not_overflow(backend, device):
     q, k, v = with_levels(device, 2 * (torch.arange(KEYS) < 384), torch.bfloat16)
     out = ww.attention(q, k, torch.full_like(v, 1e30), backend=backend)

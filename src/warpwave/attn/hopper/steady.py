@@ -1,12 +1,13 @@
 """The softmax of a block against the maximum that its rows already have, even if the block scores higher.
 
 Any number near the maximum serves as well. So there is no search for a new one, and the output needs no rescaling. The
-rows' sums tell when that will not do.
+rows' sums tell when that will not do. Only the rows at fault then change, so no row's bits depend on another's.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from warpwave.attn.tiles import softmax
 from warpwave.attn.tiles.softmax import Softmax
 from warpwave.runtime.pipeline import GROUP_ROWS
 
@@ -25,8 +26,14 @@ def serves(SPEC: gl.constexpr) -> bool:
 
 
 @gluon.jit
-def weights(state: Softmax, s: gl.tensor, scale_log2: gl.tensor) -> gl.tensor:
-    return gl.exp2(s * scale_log2 - state.row_max[:, None])
+def first_max(s: gl.tensor, scale_log2: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """Scaled, and in log2 units, as in `Softmax`."""
+    return gl.maximum(gl.max(s, 1) * scale_log2, softmax.floor(SPEC))
+
+
+@gluon.jit
+def weights(row_max: gl.tensor, s: gl.tensor, scale_log2: gl.tensor) -> gl.tensor:
+    return gl.exp2(s * scale_log2 - row_max[:, None])
 
 
 @gluon.jit
@@ -36,19 +43,32 @@ def shares(p: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def settled(state: Softmax, shares: gl.tensor) -> Softmax:
-    """With the shares added to its sums."""
-    total = gl.convert_layout(gl.sum(shares, 1), state.row_sum.type.layout, assert_trivial=True)
-    return Softmax(state.row_max, state.row_sum + total)
+def anew(row_max: gl.tensor, s: gl.tensor, added: gl.tensor, scale_log2: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The maximum and the weights again, after the `added` shares of some rows have overflown."""
+    row_max = gl.where(_past(added, OVERFLOWN, row_max), gl.max(s, 1) * scale_log2, row_max)
+    return row_max, weights(row_max, s, scale_log2)
 
 
 @gluon.jit
-def lowered(state: Softmax, p: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    """What `softmax.update` would give for a block, from its finite `weights`."""
-    row_max = state.row_max + gl.log2(gl.maximum(gl.max(p, 1), 1.0))
-    rescale = gl.exp2(state.row_max - row_max)
-    p *= rescale[:, None]
-    return Softmax(row_max, state.row_sum * rescale + gl.sum(p, 1)), p, rescale
+def lowered(row_max: gl.tensor, p: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The maximum and the weights, with the largest of each outgrown row brought down to 1."""
+    higher = gl.where(_past(shares(p), OUTGROWN, row_max), row_max + gl.log2(gl.max(p, 1)), row_max)
+    return higher, p * gl.exp2(row_max - higher)[:, None]
+
+
+@gluon.jit
+def rescaled(shares: gl.tensor, by: gl.tensor) -> gl.tensor:
+    return shares * gl.convert_layout(by, gl.SliceLayout(1, shares.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def settled(row_max: gl.tensor, shares: gl.tensor) -> Softmax:
+    return Softmax(row_max, gl.convert_layout(gl.sum(shares, 1), row_max.type.layout, assert_trivial=True))
+
+
+@gluon.jit
+def _past(shares: gl.tensor, POWER: gl.constexpr, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.max(shares, 1), like.type.layout, assert_trivial=True) > 2.0**POWER
 
 
 @gluon.jit

@@ -123,10 +123,11 @@ def _steadily(
     s = _modified(s, 0, _first_key(rows, 0, varied, SPEC), rows, spans, varied, sizes, SPEC)
     if pieces.narrow(SPEC):
         turns.take(GROUP)
-    state, s, _ = softmax.update(_blank(SPEC), s, sizes.scale_log2, False)
+    row_max = steady.first_max(s, sizes.scale_log2, SPEC)
+    s = steady.weights(row_max, s, sizes.scale_log2)
     if pieces.narrow(SPEC):
         turns.hand_on(GROUP)
-    p, shares = pieces.as_weights(s.to(shared.v.dtype), SPEC.v_width), gl.zeros_like(steady.shares(s))
+    p, shares = pieces.as_weights(s.to(shared.v.dtype), SPEC.v_width), steady.shares(s)
     acc = pieces.zeros(SPEC.v_dim, SPEC.v_width)
     for n in range(1, rows.blocks.hi - rows.blocks.lo):
         last, at = at, pipeline.advance(shared.k_ring, at)
@@ -142,25 +143,25 @@ def _steadily(
             acc_next = start_values(p, acc, shared, last, SPEC)
             turns.hand_on(GROUP)
             s = _modified(warpgroup_mma_wait(len(acc), deps=[s_next]), n, kv_first, rows, spans, varied, sizes, SPEC)
-        s = steady.weights(state, s, sizes.scale_log2)
+        s = steady.weights(row_max, s, sizes.scale_log2)
         added = steady.shares(s)
         outgrown = steady.any_past(added, steady.OUTGROWN, GROUP)
         acc = pieces.finish_sums(acc_next, p)
         shares, before = shares + added, shares
         if outgrown:
-            state = steady.settled(state, before)
+            old_max = row_max
             if steady.any_past(added, steady.OVERFLOWN, GROUP):
                 again = Cursor(pipeline.unhoisted(at.slot, last), at.phase)
                 s_next = _start_scores(_anew(q, shared, last, SPEC, GROUP), shared, again, SPEC)
                 s = warpgroup_mma_wait(0, deps=[s_next])
                 s = _modified(s, n, pipeline.unhoisted(kv_first, last), rows, spans, varied, sizes, SPEC)
-                state, s, rescale = softmax.update(state, s, sizes.scale_log2, False)
-            else:
-                state, s, rescale = steady.lowered(state, s)
-            acc, shares = pieces.scale_rows(acc, rescale), gl.zeros_like(shares)
+                row_max, s = steady.anew(row_max, s, added, sizes.scale_log2)
+            row_max, s = steady.lowered(row_max, s)
+            rescale = gl.exp2(old_max - row_max)
+            acc, shares = pieces.scale_rows(acc, rescale), steady.rescaled(before, rescale) + steady.shares(s)
         pipeline.release_both(shared.k_ring, at, shared.v_ring, last)
         p = pieces.as_weights(s.to(shared.v.dtype), SPEC.v_width)
-    return steady.settled(state, shares), p, acc, at
+    return steady.settled(row_max, shares), p, acc, at
 
 
 @gluon.jit
@@ -199,7 +200,9 @@ def _rescaling(
     s = warpgroup_mma_wait(0, deps=[s_next])
     pipeline.release(shared.k_ring, at)
     s = _modified(s, 0, kv_first, rows, spans, varied, sizes, SPEC)
-    state, s, _ = softmax.update(_blank(SPEC), s, sizes.scale_log2, SPEC.unbounded)
+    zeros = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, s.type.layout))
+    state = Softmax(gl.full_like(zeros, softmax.floor(SPEC)), zeros)
+    state, s, _ = softmax.update(state, s, sizes.scale_log2, SPEC.unbounded)
     p = _as_operand(s, words if SPEC.dropout else None, shared.v.dtype, SPEC)
     acc = pieces.zeros(SPEC.v_dim, SPEC.v_width)
     for n in range(1, rows.blocks.hi - rows.blocks.lo):
@@ -240,12 +243,6 @@ def _anew(q: gl.tuple, shared: Shared, moving: Cursor, SPEC: gl.constexpr, GROUP
         return own_queries(shared, pipeline.unhoisted(0, moving), SPEC, GROUP)
     else:
         return q
-
-
-@gluon.jit
-def _blank(SPEC: gl.constexpr) -> Softmax:
-    zeros = gl.zeros([GROUP_ROWS], gl.float32, gl.SliceLayout(1, pipeline.accumulator(SPEC.block_kv)))
-    return Softmax(gl.full_like(zeros, softmax.floor(SPEC)), zeros)
 
 
 @gluon.jit

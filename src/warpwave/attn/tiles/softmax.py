@@ -78,8 +78,8 @@ def statistics(out: tl.tensor, dout: tl.tensor, lse: tl.tensor, dlse: tl.tensor)
 
 @triton.jit
 def raised(lse_log2: tl.tensor) -> tl.tensor:
-    """Past 2**21 the statistic may be rounded by more than 1. Raised by as much, it keeps every weight under 2."""
-    return lse_log2 + tl.maximum(tl.abs(lse_log2) * 2.0**-21 - 1, 0.0)
+    """Rounding may cost the statistic 2**-22 of itself. Raised by what that has over 4, it keeps weights finite."""
+    return lse_log2 + tl.maximum(tl.abs(lse_log2) * 2.0**-22 - 4, 0.0)
 
 
 @triton.jit
