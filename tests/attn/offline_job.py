@@ -58,7 +58,7 @@ def call(backend, dim, dtype="bfloat16", form="dense", batch=2, length=300, v_di
 
 def describe(report, target):
     loops = [[code.partition(".")[0] for code in loop] for loop in report.loops]
-    unmasked = min((loop for loop in loops if {"HGMMA", "MUFU"} <= set(loop)), key=len, default=[])
+    unmasked = min((loop for loop in loops if "HGMMA" in loop and loop.count("MUFU") >= 32), key=len, default=[])
     return {
         "loop": {code: unmasked.count(code) for code in ("HGMMA", "LDL", "STL")},
         "name": report.name,
