@@ -76,6 +76,13 @@ def test_a_later_query_changes_no_bit_of_an_earlier_row(kernel_backend, device, 
     assert not torch.equal(out[:, 63], before[0][:, 63])
 
 
+@pytest.mark.parametrize("level", [-200, -3, 3, 200])
+def test_a_last_block_of_one_key(backend, device, level):
+    levels = level * (torch.arange(385) < 384).float()
+    levels[:4] = max(level, 0)  # so that no key takes a whole row
+    assert_right(*with_levels(device, levels, torch.float16), backend=backend, through_lse=True)
+
+
 def test_large_values_under_large_weights_do_not_overflow(backend, device):
     q, k, v = with_levels(device, 2 * (torch.arange(KEYS) < 384), torch.bfloat16)
     out = ww.attention(q, k, torch.full_like(v, 1e30), backend=backend)

@@ -1,6 +1,7 @@
 """The hopper backend's own PTX, against float64."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.attn.oracle import assert_right, poison, random_qkv
 from tests.attn.test_rising import with_levels
 from tests.emulator.cases import on_target
 from tests.emulator.faults import Deadlock, Race
+from tests.emulator.ptx.isa import sync
 from tests.quant.layers import assert_accurate, random_layer
 from warpwave.runtime import versions
 
@@ -69,6 +71,17 @@ def test_a_block_that_outgrows_the_maximum_is_done_again(dim, dtype):
 
     with on_target("sm90", edit=edit):
         assert not ww.attention(*qkv, backend="hopper").isfinite().any()
+
+
+@slow
+def test_a_last_block_of_one_key_costs_each_warpgroup_one_more_vote():
+    """Only a block that is lowered has a second vote."""
+    votes = []
+    for kv_len in (1280, 1153):
+        with on_target("sm90"), mock.patch.object(sync, "_meet", wraps=sync._meet) as meet:
+            ww.attention(*inputs((64, 64), heads=(1, 1), q_len=128, kv_len=kv_len), backend="hopper")
+        votes.append(sum("ayes" in call.kwargs for call in meet.call_args_list))
+    assert votes == [2 * 9, 2 * 9 + 2]
 
 
 @slow

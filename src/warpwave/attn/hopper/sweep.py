@@ -120,7 +120,11 @@ def _steadily(
     """A turn is at the busier unit: for narrow heads that of the exponentials, and otherwise that of the products."""
     s = warpgroup_mma_wait(0, deps=[s_next])
     pipeline.release(shared.k_ring, at)
-    s = _modified(s, 0, _first_key(rows, 0, varied, SPEC), rows, spans, varied, sizes, SPEC)
+    kv_first = _first_key(rows, 0, varied, SPEC)
+    s = _modified(s, 0, kv_first, rows, spans, varied, sizes, SPEC)
+    # The maximum of a sequence's last few keys is so low that rows would outgrow it one by one. So all take the next
+    # block's at once. Not under a causal mask, where a row's bits must not depend on the sequence's length.
+    few = rows.tile.reach.hi - kv_first < 32
     if pieces.narrow(SPEC):
         turns.take(GROUP)
     row_max = steady.first_max(s, sizes.scale_log2, SPEC)
@@ -148,7 +152,8 @@ def _steadily(
         outgrown = steady.any_past(added, steady.OUTGROWN, GROUP)
         acc = pieces.finish_sums(acc_next, p)
         shares, before = shares + added, shares
-        if outgrown:
+        every = None if SPEC.right else few & (n == 1)
+        if outgrown if SPEC.right else outgrown | every:
             old_max = row_max
             if steady.any_past(added, steady.OVERFLOWN, GROUP):
                 again = Cursor(pipeline.unhoisted(at.slot, last), at.phase)
@@ -156,7 +161,7 @@ def _steadily(
                 s = warpgroup_mma_wait(0, deps=[s_next])
                 s = _modified(s, n, pipeline.unhoisted(kv_first, last), rows, spans, varied, sizes, SPEC)
                 row_max, s = steady.anew(row_max, s, added, sizes.scale_log2)
-            row_max, s = steady.lowered(row_max, s)
+            row_max, s = steady.lowered(row_max, s, every)
             rescale = gl.exp2(old_max - row_max)
             acc, shares = pieces.scale_rows(acc, rescale), steady.rescaled(before, rescale) + steady.shares(s)
         pipeline.release_both(shared.k_ring, at, shared.v_ring, last)
