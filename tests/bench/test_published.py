@@ -3,6 +3,7 @@
 import math
 import re
 from functools import cache
+from itertools import product
 from statistics import geometric_mean
 
 import pytest
@@ -12,6 +13,7 @@ from warpwave.bench.results import read_report
 
 OURS, PASSES = "warpwave", ("forward", "backward")
 BACKENDS, BOTH = ("hopper", "portable"), "forward+backward"
+DIMS, COSTS = (64, 128, 256), "attention-costs"
 
 
 @cache
@@ -56,23 +58,35 @@ def line(*cells):
 
 
 def attention():
-    for backend, dim in [*((backend, dim) for backend in BACKENDS for dim in (64, 128)), ("portable", 256)]:
-        name = "attention-256" if dim == 256 else "attention"
-        cells = [cell(backend, peer, name, "dense", x, dim=dim) for peer in ("cudnn", "flash") for x in PASSES]
-        if dim == 256:
-            assert not any(row.case["causal"] for row in rows(name, "dense"))
-            yield line("`portable`, 256, not causal", *cells, "not measured")
-        else:
-            yield line(f"`{backend}`, {dim}", *cells, cell(backend, "flash", name, "packed", dim=dim))
-    for words, measure, digits in (("no gradients", "forward, no grad", 1), ("recorded", "forward", 1), ("", BOTH, 0)):
-        hopper, portable, sdpa = (
-            f"{value(x, 'attention', 'host', measure):.{digits}f} us" for x in (*BACKENDS, "sdpa")
+    for backend, dim in product(BACKENDS, DIMS):
+        cells = [cell(backend, peer, "attention", "dense", x, dim=dim) for peer in ("cudnn", "flash") for x in PASSES]
+        yield line(f"`{backend}`, {dim}", *cells)
+    blas = max(row.results["torch.mm"].value for row in rows("attention", "blas"))
+    peaks = (max(row.results["hopper"].value for row in rows("attention", "dense", x, dim=128)) for x in PASSES)
+    yield "peaks at {:.0f} TFLOP/s forward and {:.0f} backward, where cuBLAS reaches {:.0f}".format(*peaks, blas)
+    for dims in ("40", "72", "80", "96", "160", "192", "192/128"):
+        section = "v-dim" if "/" in dims else "odd-dims"
+        yield line(dims, *(cell("hopper", "power of 2", "attention", section, x, f"dim {dims},") for x in PASSES))
+    for words, section in (("8 kv heads", "grouped"), ("fp16", "fp16"), ("4,097 and 16,385", "edge")):
+        yield f"{words} {line(*(cell('hopper', 'plain', 'attention', section, x) for x in PASSES))}"
+    for dim in (96, 192):
+        yield "{:.2f} and {:.2f}".format(
+            *(mean("hopper", "cudnn", "attention", "odd-dims", x, dim=dim) for x in PASSES)
         )
+    yield "{} on `hopper` and {} on `portable`".format(*(cell(x, "flash", COSTS, "packed", dim=64) for x in BACKENDS))
+    yield f"empty kernel cache {line(*(first_calls(x) for x in BACKENDS))}"
+    for words, measure, digits in (("no gradients", "forward, no grad", 1), ("recorded", "forward", 1), ("", BOTH, 0)):
+        hopper, portable, sdpa = (f"{value(x, COSTS, 'host', measure):.{digits}f} us" for x in (*BACKENDS, "sdpa"))
         yield f"{words} {line(hopper, portable, f'SDPA {sdpa}')}"
-    hopper, portable, flash = (value(x, "attention", "memory", length=65536) for x in (*BACKENDS, "flash"))
+    hopper, portable, flash = (value(x, COSTS, "memory", length=65536) for x in (*BACKENDS, "flash"))
     yield line(f"{hopper:,.0f} MiB", f"{portable:,.0f} MiB", f"FA2 {flash:,.0f} MiB")
-    sweeps = rows("attention", "compiles", "second sweep")
+    sweeps = rows(COSTS, "compiles", "second sweep")
     yield f"batch sizes {line(*(max(row.results[x].value for row in sweeps) for x in BACKENDS))}"
+
+
+def first_calls(backend):
+    seconds = [row.results[backend].value for row in rows("attention", "first-call")]
+    return f"{min(seconds):.0f} to {max(seconds):.0f} s"
 
 
 def variants():
@@ -148,9 +162,15 @@ def fine_tuning():
             for measure in ("peak reserved", "speed")
         )
         yield line(cap, f"{size:.1f}", f"{speed:,.0f}", f"{less:.1f} GiB, {slower:,.0f}")
+    yield on_a_busy_host()
     ours, sdpa = (value(x, "step", "step", "speed") for x in ("hopper", "sdpa"))
     (peak,) = {f"{value(x, 'step', 'step', 'peak memory'):.1f}" for x in ("hopper", "sdpa")}
     yield f"{ours:,.0f} tokens a second on `hopper` and {sdpa:,.0f} on SDPA, both peaking at {peak} GiB"
+
+
+def on_a_busy_host():
+    steps = (mean(OURS, x, "finetune-busy", "peers", "speed, in turns") for x in ("sdpa", "liger"))
+    return "{:.2f} x SDPA and {:.2f} x Liger".format(*steps)
 
 
 def above_weights(name):
@@ -174,9 +194,10 @@ def results_page():
 
 
 def readme():
-    for dim in (64, 128):
+    for dim in DIMS:
         dense = (f"{mean('hopper', 'cudnn', 'attention', 'dense', x, dim=dim):.2f} x cuDNN" for x in PASSES)
-        yield line(dim, *dense, f"{mean('hopper', 'flash', 'attention', 'packed', dim=dim):.2f} x FlashAttention-2")
+        yield line(dim, *dense)
+    yield f"run at {mean('hopper', 'flash', COSTS, 'packed', dim=64):.2f} x FlashAttention-2"
     flex = (mean("hopper", "flex", "mods", "flex", x) for x in PASSES)
     yield "{:.2f} x compiled FlexAttention forward and {:.2f} x backward".format(*flex)
     yield f"gives {mean('hopper', 'flex', 'mods', 'documents', BOTH):.2f} x forward plus backward"
@@ -199,9 +220,12 @@ def readme():
     yield f"fit in {value(OURS, 'finetune', 'capped', 'peak reserved', '15 GiB$'):.1f} GiB"
     yield f"16 x 4k tokens by up to {1 - min(ratios(OURS, 'fastest', 'decode', 'peers', label='16 x 4k')):.0%}"
     yield f"bias tensor, at {mean('hopper', 'flex', 'mods-options', 'general', 'forward', 'bias'):.2f} x"
-    wide = (mean("portable", "cudnn", "attention-256", "dense", x) for x in PASSES)
-    yield "{:.2f} x cuDNN forward and {:.2f} x backward".format(*wide)
-    host = (mean("sdpa", "hopper", "attention", "host", x) for x in ("forward", BOTH))
+    yield f"512 tokens by up to {1 - min(ratios('hopper', 'cudnn', 'attention', 'dense', 'forward')):.0%}"
+    odd = (ratios("hopper", "power of 2", "attention", "odd-dims", "forward", dim=dim) for dim in (40, 72))
+    yield f"up to {1 / min(map(min, odd)) - 1:.0%} longer"
+    yield f"compiles for {first_calls('hopper')}"
+    yield on_a_busy_host()
+    host = (mean("sdpa", "hopper", COSTS, "host", x) for x in ("forward", BOTH))
     yield "{:.2f} x the host time of PyTorch's SDPA, and with its backward {:.2f} x".format(*host)
     costs = (100 - 100 * mean("act-order", OURS, "matmul", "speed", rows=count) for count in (16, 64))
     yield "{:.0f} to {:.0f}% of its speed".format(*costs)
@@ -212,7 +236,7 @@ def readme():
     ("page", "heading", "phrases", "in_no_report"),
     [
         ("README.md", "Speed", readme, []),
-        ("docs/benchmarks.md", "Results", results_page, ["by some 15%", "prompts of 2,048", "JAX 0.11.2"]),
+        ("docs/benchmarks.md", "Results", results_page, ["prompts of 2,048", "JAX 0.11.2"]),
     ],
 )
 def test_every_figure_is_what_the_reports_give(page, heading, phrases, in_no_report):
