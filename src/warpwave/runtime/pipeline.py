@@ -44,6 +44,12 @@ def narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The left and the right. No value changes threads."""
+    return x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1).split()
+
+
+@gluon.jit
 def buffers(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, COLUMNS], gl.NVMMASharedLayout(128, dtype.primitive_bitwidth))
 

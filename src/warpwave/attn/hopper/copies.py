@@ -20,6 +20,7 @@ from warpwave.attn.hopper import pieces
 from warpwave.attn.operands import Strides
 from warpwave.attn.problem import Axes
 from warpwave.attn.tiles.sequence import Tile
+from warpwave.runtime import pipeline
 from warpwave.runtime.launch import Box
 from warpwave.runtime.pipeline import Cursor, Ring
 from warpwave.runtime.renamed import reinterpret, tma_add, tma_load, tma_store
@@ -98,7 +99,7 @@ def store_through(tensor: Tensor, source: Source, first: gl.tensor, buffer: gl.t
     if x[0].shape[1] > buffer.shape[1]:
         halves: gl.tuple = ()
         for i in gl.static_range(len(x)):
-            halves += pieces.halves(x[i]) if x[i].shape[1] > buffer.shape[1] else (x[i],)
+            halves += pipeline.halves(x[i]) if x[i].shape[1] > buffer.shape[1] else (x[i],)
         store_through(tensor, source, first, buffer, halves)
     else:
         for i in gl.static_range(len(x)):

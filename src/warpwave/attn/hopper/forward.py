@@ -160,7 +160,10 @@ def _attend(
         s_next = sweep.start(q, shared, at, SPEC, GROUP)
         if STORES_LATE:
             _store(out, result, shared, GROUP)
-        state, p, acc, at = sweep.run(s_next, q, rows, at, spans, varied, shared, sizes, SPEC, GROUP)
+        if steady.serves(SPEC):
+            state, p, acc, at = sweep.steadily(s_next, q, rows, at, spans, varied, shared, sizes, SPEC, GROUP)
+        else:
+            state, p, acc, at = sweep.rescaling(s_next, q, rows, at, spans, varied, shared, sizes, SPEC, GROUP)
         acc_last = sweep.start_values(p, acc, shared, at, SPEC)
         if not FREES_Q_AT_ONCE:
             pipeline.release(shared.q_ring, q_at)

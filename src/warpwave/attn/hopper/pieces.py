@@ -118,12 +118,6 @@ def before(accumulator: gl.tuple_type, part: int) -> int:
 
 
 @gluon.jit
-def halves(x: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The left and the right. No value changes threads."""
-    return x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1).split()
-
-
-@gluon.jit
 def scale_rows(total: gl.tuple, by: gl.tensor) -> gl.tuple:
     return [x * gl.convert_layout(by, gl.SliceLayout(1, x.type.layout))[:, None] for x in total]
 

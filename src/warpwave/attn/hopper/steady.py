@@ -60,11 +60,6 @@ def lowered(row_max: gl.tensor, p: gl.tensor, every: gl.tensor) -> tuple[gl.tens
 
 
 @gluon.jit
-def rescaled(shares: gl.tensor, by: gl.tensor) -> gl.tensor:
-    return shares * gl.convert_layout(by, gl.SliceLayout(1, shares.type.layout), assert_trivial=True)[:, None]
-
-
-@gluon.jit
 def settled(row_max: gl.tensor, shares: gl.tensor) -> Softmax:
     return Softmax(row_max, gl.convert_layout(gl.sum(shares, 1), row_max.type.layout, assert_trivial=True))
 

@@ -74,7 +74,7 @@ def skip(shared: Shared, at: Cursor, blocks: gl.tensor, SPEC: gl.constexpr, GROU
 
 @gluon.jit
 def start(q: gl.tuple, shared: Shared, at: Cursor, SPEC: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
-    """Start the first block's scores, for `run`."""
+    """Start the first block's scores, for `steadily` or `rescaling`."""
     IN_TURN: gl.constexpr = steady.serves(SPEC) and not pieces.narrow(SPEC)
     if IN_TURN:
         turns.take(GROUP)
@@ -85,7 +85,7 @@ def start(q: gl.tuple, shared: Shared, at: Cursor, SPEC: gl.constexpr, GROUP: gl
 
 
 @gluon.jit
-def run(
+def steadily(
     s_next: gl.tensor,
     q: gl.tuple,
     rows: Queries,
@@ -97,27 +97,10 @@ def run(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tuple, Cursor]:
-    """The softmax, the last block's weights, the output of all blocks but that one, and its place in the rings."""
-    if steady.serves(SPEC):
-        return _steadily(s_next, q, rows, at, spans, varied, shared, sizes, SPEC, GROUP)
-    else:
-        return _rescaling(s_next, q, rows, at, spans, varied, shared, sizes, SPEC, GROUP)
+    """The softmax, the last block's weights, the output of all blocks but that one, and its place in the rings.
 
-
-@gluon.jit
-def _steadily(
-    s_next: gl.tensor,
-    q: gl.tuple,
-    rows: Queries,
-    at: Cursor,
-    spans: Spans,
-    varied: Variation,
-    shared: Shared,
-    sizes: Sizes,
-    SPEC: gl.constexpr,
-    GROUP: gl.constexpr,
-) -> tuple[Softmax, gl.tensor, gl.tuple, Cursor]:
-    """A turn is at the busier unit: for narrow heads that of the exponentials, and otherwise that of the products."""
+    A turn is at the busier unit: for narrow heads that of the exponentials, and otherwise that of the products.
+    """
     s = warpgroup_mma_wait(0, deps=[s_next])
     pipeline.release(shared.k_ring, at)
     kv_first = _first_key(rows, 0, varied, SPEC)
@@ -163,7 +146,8 @@ def _steadily(
                 row_max, s = steady.anew(row_max, s, added, sizes.scale_log2)
             row_max, s = steady.lowered(row_max, s, every)
             rescale = gl.exp2(old_max - row_max)
-            acc, shares = pieces.scale_rows(acc, rescale), steady.rescaled(before, rescale) + steady.shares(s)
+            acc = pieces.scale_rows(acc, rescale)
+            shares = pieces.scale_rows((before,), rescale)[0] + steady.shares(s)
         pipeline.release_both(shared.k_ring, at, shared.v_ring, last)
         p = pieces.as_weights(s.to(shared.v.dtype), SPEC.v_width)
     return steady.settled(row_max, shares), p, acc, at
@@ -176,8 +160,8 @@ def _values_among_exponentials(
     """ptxas spreads this product over the exponentials that follow, so the turn ends three quarters through those."""
     QUARTER: gl.constexpr = SPEC.block_kv // 4
     (v,) = pieces.addends(shared.v, at.slot, SPEC.v_dim, SPEC.v_width)
-    half, rest = pieces.halves(p)
-    third, fourth = pieces.halves(rest)
+    half, rest = pipeline.halves(p)
+    third, fourth = pipeline.halves(rest)
     turns.take(GROUP)
     started = pieces.start_sums(half, (v.slice(0, 2 * QUARTER),), acc)
     started = pieces.start_sums(third, (v.slice(2 * QUARTER, QUARTER),), started)
@@ -186,7 +170,7 @@ def _values_among_exponentials(
 
 
 @gluon.jit
-def _rescaling(
+def rescaling(
     s_next: gl.tensor,
     q: gl.tuple,
     rows: Queries,
@@ -198,6 +182,7 @@ def _rescaling(
     SPEC: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tuple, Cursor]:
+    """As `steadily`, where that does not serve: with a new maximum for every block, and no turns."""
     kv_first = _first_key(rows, 0, varied, SPEC)
     if SPEC.dropout:
         streams = streams_of(rows.tile, rows.head, varied)

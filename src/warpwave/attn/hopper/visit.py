@@ -123,7 +123,7 @@ def weights(
     site = positions.site_of(visit.tile, visit.head, visit.q_first, visit.kv_first, SPEC.block_q, True)
     # The mask, and a mod that only adds, are the product's addend, so are made while the scores' registers are free.
     AHEAD: gl.constexpr = SPEC.score is None or SPEC.additive
-    mask = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, SCORES)
+    mask = pieces.zero_part(SPEC.block_q)
     if SPEC.additive:
         mask = variation.addend(mask, site, varied, sizes, SPEC)
     if AHEAD and EDGE:
@@ -159,9 +159,8 @@ def weights(
 
 @gluon.jit
 def start_dp(v: gl.tuple, shared: Shared, at: Cursor, SPEC: gl.constexpr) -> gl.tensor:
-    unused = gl.zeros([GROUP_ROWS, SPEC.block_q], gl.float32, pipeline.accumulator(SPEC.block_q))
     dout = pieces.down_to(pieces.block(shared.dout, at.slot, SPEC.v_width), SPEC.v_dim)
-    return pieces.start_dots(v, dout, unused, False)
+    return pieces.start_dots(v, dout, pieces.zero_part(SPEC.block_q), False)
 
 
 @gluon.jit

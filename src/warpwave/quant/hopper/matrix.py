@@ -195,7 +195,7 @@ def _finish(
     ROWS: gl.constexpr = total.shape[1]
     TURNED: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
     if ROWS > 64:  # By halves, and behind a branch: the addresses of all the stores at once would spill.
-        low, high = total.reshape(64, 2, ROWS // 2).permute(0, 2, 1).split()
+        low, high = pipeline.halves(total)
         _finish(out, sums, bias, low, split, first_row, first_output, sizes, SPEC)
         if first_row + ROWS // 2 < sizes.rows:
             _finish(out, sums, bias, high, split, first_row + ROWS // 2, first_output, sizes, SPEC)
