@@ -83,7 +83,8 @@ def test_a_last_block_of_one_key(backend, device, level):
     assert_right(*with_levels(device, levels, torch.float16), backend=backend, through_lse=True)
 
 
-def test_large_values_under_large_weights_do_not_overflow(backend, device):
-    q, k, v = with_levels(device, 2 * (torch.arange(KEYS) < 384), torch.bfloat16)
-    out = ww.attention(q, k, torch.full_like(v, 1e30), backend=backend)
-    torch.testing.assert_close(out, torch.full_like(out, 1e30))
+@pytest.mark.parametrize(("level", "value"), [(2, 1e30), (23, 1e24), (90, 1e30)])
+def test_large_values_under_large_weights_do_not_overflow(backend, device, level, value):
+    q, k, v = with_levels(device, level * (torch.arange(KEYS) < 384), torch.bfloat16)
+    out = ww.attention(q, k, torch.full_like(v, value), backend=backend)
+    torch.testing.assert_close(out, torch.full_like(out, value))
