@@ -125,6 +125,8 @@ def test_wrong_values_that_go_unread_write_nothing_out_of_bounds(backend, device
     buffers = []
 
     def guarded(device, shape, dtype):
+        if device.type == "meta":  # A GPU's first call is rehearsed there.
+            return lambda: torch.empty(shape, dtype=dtype, device=device)
         buffers.append(torch.full((math.prod(shape) + 2 * 8192,), 77, dtype=dtype, device=device))
         return lambda buffer=buffers[-1]: buffer[8192:-8192].view(shape)
 

@@ -119,8 +119,10 @@ def _prepare(
         return Call(problem, Reference(problem), form is not None)
     from warpwave.attn.decoding import Decoder, Store  # These need Triton.
     from warpwave.attn.fused import Fused
+    from warpwave.attn.training import Training
 
     if "decode" in plan.tiles:
         return Call(problem, Decoder(problem, plan, device, q[1], Store(array_of(k), array_of(v))), form is not None)
-    fused = Fused(problem, plan, device, (q[1], k[1], v[1]), form)
+    kind = Fused if options.inference and not options.variant.gradients else Training
+    fused = kind(problem, plan, device, (q[1], k[1], v[1]), form)
     return Call(problem, fused, form is not None and fused.copies)

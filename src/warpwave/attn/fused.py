@@ -20,7 +20,9 @@ from warpwave.attn.portable import launches as portable
 from warpwave.attn.problem import Axes, Indices, Problem
 from warpwave.attn.reference import sink_gradient
 from warpwave.attn.scheduling import scheduler
+from warpwave.attn.tuning import Tiles
 from warpwave.runtime import queues
+from warpwave.runtime.launch import Queue
 
 _Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -62,13 +64,18 @@ class Fused:
         device: torch.device,
         strides: Sequence[Sequence[int]],
         form: Form | None = None,
+        queue: Queue | None = None,
     ) -> None:
-        """With a `form`, the forward gives its output as that sees it. Unless it `copies`, it takes inputs so too."""
+        """With a `form`, the forward gives its output as that sees it. Unless it `copies`, it takes inputs so too.
+
+        Launches go to `queue`, which is by default the device's.
+        """
         problem = as_window(problem)
-        self.problem, self.plan, self.device, self.queue = problem, plan, device, queues.queue_of(device)
+        self.problem, self.plan, self.device, self.queue = problem, plan, device, queue or queues.queue_of(device)
         self.launches = importlib.import_module(f"warpwave.attn.{plan.backend}.launches")
         shapes = (problem.q, problem.k, problem.v)
         self.inputs = tuple(_Input(problem, shape, given) for shape, given in zip(shapes, strides, strict=True))
+        self.given_strides = strides
         self.copies = any(x.copied for x in self.inputs)
         self._new_out = self.allocator(problem.out)
         if form is not None:
@@ -77,8 +84,9 @@ class Fused:
         self._new_lse = queues.allocator(device, problem.lse_shape, torch.float32)
         self._null = torch.empty(0, dtype=torch.float32, device=device)
         self._always_lse = needs_real_lse(problem)
-        self._schedule = scheduler(problem, device, plan.tiles["forward"], (problem.out,), of_keys=False)
-        self._forward = self.queue.bind(self.launches.forward(problem, plan, tuple(x.strides for x in self.inputs)))
+        self._schedule = self.scheduler(plan.tiles["forward"], (problem.out,), of_keys=False)
+        launch = self.launches.forward(problem, plan, tuple(x.strides for x in self.inputs))
+        self.spec, self._forward = launch.spec, self.queue.bind(launch)
         self._backwards: dict[tuple[Any, ...], _Backward] = {}
 
     def forward(
@@ -113,12 +121,17 @@ class Fused:
         key = (dout.stride(), dlse is None)
         backward = self._backwards.get(key)
         if backward is None:
-            kind = _DqFirst if "dq" in self.plan.tiles else _AllAtOnce
-            backward = self._backwards[key] = kind(self, dout.stride())
+            backward = self._backwards[key] = self.new_backward(dout.stride())
         return backward.run(stream, (q, k, v, dout, out.contiguous()), lse, dlse, indices, extras)
+
+    def new_backward(self, dout_strides: Sequence[int]) -> "_Backward":
+        return (_DqFirst if "dq" in self.plan.tiles else _AllAtOnce)(self, dout_strides)
 
     def allocator(self, shape: Axes, dtype: str | None = None) -> Callable[[], Tensor]:
         return queues.allocator(self.device, self.problem.laid_out(shape), getattr(torch, dtype or self.problem.dtype))
+
+    def scheduler(self, tiles: Tiles, results: tuple[Axes, ...], *, of_keys: bool) -> Callable[..., tuple[Any, ...]]:
+        return scheduler(self.problem, self.device, self.queue, tiles, results, of_keys=of_keys)
 
 
 class _Backward(abc.ABC):
@@ -131,7 +144,7 @@ class _Backward(abc.ABC):
         self.strides = tuple(x.strides for x in self._inputs[:4])
         self.splits = operands.group_splits(problem, fused.plan.target, tiles.block_kv)
         partial = operands.split_heads(problem, self.splits)
-        self.schedule_keys = scheduler(problem, fused.device, tiles, partial, of_keys=True)
+        self.schedule_keys = fused.scheduler(tiles, partial, of_keys=True)
         self._new_dq, self._new_dk, self._new_dv = map(fused.allocator, (problem.q, *partial))
         self._new_statistics = queues.allocator(fused.device, (*problem.lse_shape, 2), torch.float32)
         self._head_axis = problem.options.layout.index("h")
@@ -147,18 +160,31 @@ class _Backward(abc.ABC):
         indices: Indices,
         extras: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
-        dq, dk, dv = grads = self._new_dq(), self._new_dk(), self._new_dv()
-        rows = (lse.contiguous(), None if dlse is None else dlse.contiguous(), self._new_statistics())
-        sums = tuple([self._zeros(slot, x) for slot, x in enumerate(extras)]) if self._wanted else None
-        self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, (indices, extras, sums))
+        (dq, dk, dv), sums, statistics = self.run_kernels(stream, inputs, lse, dlse, indices, extras)
         if self.splits > 1:
             dk, dv = self._sum_of_splits(dk), self._sum_of_splits(dv)
         if sums is None:
             return dq, dk, dv
         found = {slot: sums[slot] for slot in self._wanted}
         if self._sinks in found:
-            found[self._sinks] = sink_gradient(extras[self._sinks], lse, rows[2][..., 1])
+            found[self._sinks] = sink_gradient(extras[self._sinks], lse, statistics[..., 1])
         return dq, dk, dv, *(total.to(extras[slot].dtype) for slot, total in found.items())
+
+    def run_kernels(
+        self,
+        stream: int,
+        inputs: Sequence[Tensor],
+        lse: Tensor,
+        dlse: Tensor | None,
+        indices: Indices,
+        extras: Sequence[Tensor],
+    ) -> tuple[_Gradients, Any, Tensor]:
+        """dq, dk and dv by split, the extras' gradients, and the rows' statistics."""
+        grads = self._new_dq(), self._new_dk(), self._new_dv()
+        rows = (lse.contiguous(), None if dlse is None else dlse.contiguous(), self._new_statistics())
+        sums = tuple([self._zeros(slot, x) for slot, x in enumerate(extras)]) if self._wanted else None
+        self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, (indices, extras, sums))
+        return grads, sums, rows[2]
 
     def _zeros(self, slot: int, x: Tensor) -> Any:
         if slot not in self._wanted or slot == self._sinks:
@@ -184,7 +210,7 @@ class _DqFirst(_Backward):
     def __init__(self, fused: Fused, dout_strides: Sequence[int]) -> None:
         super().__init__(fused, dout_strides)
         problem, plan, bind = fused.problem, fused.plan, fused.queue.bind
-        self._schedule_queries = scheduler(problem, fused.device, plan.tiles["dq"], (problem.q,), of_keys=False)
+        self._schedule_queries = fused.scheduler(plan.tiles["dq"], (problem.q,), of_keys=False)
         self._dq = bind(portable.dq(problem, plan, self.strides))
         dkdv = fused.launches.dkdv(problem, plan, self.strides, self.splits)
         apart = plan.backend == "portable" and plan.tiles["dkdv"].apart

@@ -14,21 +14,22 @@ from warpwave.attn.tiles.table import table_launch
 from warpwave.attn.tiles.variation import Extras
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime import queues
+from warpwave.runtime.launch import Queue
 
 _NO_TABLE = (None,) * 4
 _NOTHING = (*_NO_TABLE, None)
 
 
 def scheduler(
-    problem: Problem, device: torch.device, tiles: Tiles, results: tuple[Axes, ...], *, of_keys: bool
+    problem: Problem, device: torch.device, queue: Queue, tiles: Tiles, results: tuple[Axes, ...], *, of_keys: bool
 ) -> Callable[..., tuple[Any, ...]]:
     """A function that returns a kernel's last buffers: the table, the three of `KeySpans`, and the `Extras`.
 
     It takes a stream, the indices, the extras and their gradients, and then two results and the LSE, any of them None,
     whose padding it clears.
     """
-    list_tiles = _table(problem, device, tiles, results, of_keys) if operands.has_table(problem) else None
-    bundle = _extras(problem, device, tiles, of_keys) if operands.has_extras(problem) else None
+    list_tiles = _table(problem, device, queue, tiles, results, of_keys) if operands.has_table(problem) else None
+    bundle = _extras(problem, device, queue, tiles, of_keys) if operands.has_extras(problem) else None
     if list_tiles is None and bundle is None:
         return lambda stream, indices, extras, gradients, result, second, lse: _NOTHING
 
@@ -40,10 +41,10 @@ def scheduler(
 
 
 def _table(
-    problem: Problem, device: torch.device, tiles: Tiles, results: tuple[Axes, ...], of_keys: bool
+    problem: Problem, device: torch.device, queue: Queue, tiles: Tiles, results: tuple[Axes, ...], of_keys: bool
 ) -> Callable[..., tuple[Any, ...]]:
     launch = table_launch(problem, tiles.block_kv if of_keys else tiles.block_q, results, of_keys=of_keys)
-    run = queues.queue_of(device).bind(launch)
+    run = queue.bind(launch)
     new_table = queues.allocator(device, (launch.grid, TABLE_WIDTH.value), torch.int32)
 
     def list_tiles(stream: int, indices: Indices, to_clear: Sequence[Tensor | None]) -> tuple[Any, ...]:
@@ -69,12 +70,12 @@ def bundler(problem: Problem) -> Callable[[Sequence[Tensor], Tensor | None, Any]
     return bundle
 
 
-def _extras(problem: Problem, device: torch.device, tiles: Tiles, of_keys: bool) -> Callable[..., Extras]:
+def _extras(problem: Problem, device: torch.device, queue: Queue, tiles: Tiles, of_keys: bool) -> Callable[..., Extras]:
     bundle, cells = bundler(problem), problem.variant.slot("cells")
     if problem.program.mask is None:
         return lambda stream, table, extras, gradients: bundle(extras, None, gradients)
     launch = lists_launch(problem, tiles, of_keys=of_keys)
-    run = queues.queue_of(device).bind(launch)
+    run = queue.bind(launch)
     entries = operands.listing_of(problem, tiles.block_q, tiles.block_kv, of_keys).entries
     new_lists = queues.allocator(device, (launch.grid, entries + 2), torch.int32)
 

@@ -68,15 +68,20 @@ class Launch:
 
         Triton stages a mod's loads in shared memory too, so a kernel that does not fit is given fewer stages.
         """
-        buffers = [_unremarkable(x) if isinstance(x, tuple) else x for x in buffers]
-        args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
-        options = {"enable_fp_fusion": True, **self.options}  # Triton 3.9 warns that this default will change.
+        options = dict(self.options)
         while True:
-            with _transposing_in_threads(target):
-                compiled = self.kernel.warmup(*args, grid=(1,), **options)
+            with transposing_in_threads(target):
+                compiled = self.warm_up(buffers, **options)
             if compiled.metadata.shared <= target.shared_bytes or options.get("num_stages", 1) == 1:
                 return compiled
             options["num_stages"] -= 1
+
+    def warm_up(self, buffers: Sequence[Any], **options: int) -> Any:
+        """One request to Triton, whatever comes of it. The caller must be `transposing_in_threads`."""
+        buffers = [_unremarkable(x) if isinstance(x, tuple) else x for x in buffers]
+        args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
+        # Triton 3.9 warns that this default will change.
+        return self.kernel.warmup(*args, grid=(1,), **{"enable_fp_fusion": True, **self.options, **options})
 
     def _described(self, buffers: Sequence[Any]) -> Sequence[Any]:
         if not self.boxes:
@@ -86,7 +91,7 @@ class Launch:
 
 
 @contextlib.contextmanager
-def _transposing_in_threads(target: Target) -> Iterator[None]:
+def transposing_in_threads(target: Target) -> Iterator[None]:
     """Have Triton transpose a tile before it goes to LDS. Otherwise v is read back from there two bytes at a time.
 
     Triton does so by itself on gfx942, and from 3.8 on RDNA. The setting is process-wide, and part of its cache's key.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -36,6 +36,26 @@ def cached(prepare: _Function) -> _Function:
 def slots() -> Callable[..., list[Any]]:
     """For one op: a function from a call's signature to where its bound launches are kept, which is empty at first."""
     return cached(lambda *signature: [])
+
+
+_rehearsed = slots()
+
+
+def compile_ahead(queue: Queue, kind: Hashable, rehearse: Callable[[Queue], None]) -> None:
+    """On a GPU, and once for each `kind` of call, compile together whatever `rehearse` launches on the queue it gets.
+
+    That only saves time, so it raises nothing: a launch that cannot be made says so when it is due.
+    """
+    if not isinstance(queue, _Gpu) or (done := _rehearsed(queue, kind)):
+        return
+    from warpwave.runtime.ahead import Rehearsal  # Needs Triton.
+
+    rehearsal = Rehearsal(queue.target)
+    with contextlib.suppress(Exception):
+        rehearse(rehearsal)
+        with _compiling:
+            rehearsal.compile()
+    done.append(True)
 
 
 def forget() -> None:

@@ -34,6 +34,14 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "y", "yes", "on", "true")
 
 
+def build_launcher(compiled: Any) -> None:
+    """Triton 3.6 runs a C compiler for each kernel as it loads it. This leaves the result in its cache, with no GPU."""
+    from triton.runtime import driver
+
+    if installed() == (3, 6):
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
 def direct_launcher(
     compiled: Any, grid: int, boxes: Sequence[Any], constants: Sequence[Any]
 ) -> Callable[[int, Sequence[Any]], None] | None:

@@ -1,0 +1,62 @@
+"""Compiling the kernels of several launches side by side, before any of them runs."""
+
+import contextlib
+import contextvars
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import triton
+
+from warpwave.runtime import versions
+from warpwave.runtime.launch import Launch, transposing_in_threads
+from warpwave.runtime.target import Target
+
+THREADS = 4
+"""Triton's front end holds the GIL for a quarter of a compile, so more would only wait."""
+
+
+class Rehearsal:
+    """A queue that notes its launches and runs nothing."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.launches: list[tuple[Launch, Sequence[Any]]] = []
+
+    def stream(self) -> int:
+        return 0
+
+    def bind(self, launch: Launch) -> Callable[..., None]:
+        return lambda stream, *buffers: self.launches.append((launch, buffers))
+
+    def compile(self) -> None:
+        """Leave the kernels in Triton's cache. One that fails is left out, and raises if it is ever launched."""
+        # Triton refuses to nest its modes, and the caller may be in one.
+        contextvars.Context().run(self._compile)
+
+    def _compile(self) -> None:
+        # Triton hashes a kernel's source as it is submitted, and Python 3.11's `ast.parse` can fail beside a thread.
+        submitted = threading.Event()
+        with contextlib.ExitStack() as stack:
+            # Triton's front end sets and restores these filters, which threads would leave in disorder.
+            stack.enter_context(warnings.catch_warnings())
+            for category in (DeprecationWarning, PendingDeprecationWarning):
+                warnings.simplefilter("ignore", category)
+            stack.enter_context(transposing_in_threads(self.target))
+            pool = stack.enter_context(_Pool(THREADS, "warpwave-compile", submitted.wait))
+            stack.enter_context(triton.AsyncCompileMode(pool, ignore_errors=True))
+            stack.callback(submitted.set)
+            for launch, buffers in self.launches:
+                launch.warm_up(buffers)
+
+
+class _Pool(ThreadPoolExecutor):
+    def submit(self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def with_launcher() -> Any:
+            compiled = compile_kernel(*args, **kwargs)
+            versions.build_launcher(compiled)
+            return compiled
+
+        return super().submit(with_launcher)

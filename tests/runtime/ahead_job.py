@@ -1,0 +1,102 @@
+"""Run by test_ahead.py: first calls through our GPU queue and Triton's real CUDA driver, over cuda_stub.c."""
+
+import ctypes
+import json
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import triton
+import triton.language as tl
+from triton import knobs
+from triton.backends.nvidia.driver import CudaDriver
+from triton.runtime import driver
+
+import warpwave as ww
+from warpwave.attn.training import Training
+from warpwave.runtime import queues, versions
+from warpwave.runtime.launch import Launch
+from warpwave.runtime.target import Target
+
+CPU = torch.device("cpu")
+made = []
+
+
+def watch(work):
+    """The kernels that `work` compiled in threads and by itself, and how many launches reached the driver."""
+    launches = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "launches")
+    made.clear()
+    launches.value = 0
+    work()
+    ahead, late = (sorted(name for name, main in made if main == wanted) for wanted in (False, True))
+    return {"ahead": ahead, "late": late, "launches": launches.value}
+
+
+def attention(dim, packed=False, **options):
+    """A first forward, its backward, and both again at another length."""
+    outs, rehearsals, rehearse = [], [], Training._rehearse
+    Training._rehearse = lambda *args: rehearsals.append(rehearse(*args))
+
+    def forward(length):
+        shape = (2 * length,) if packed else (2, length)
+        q, k = (torch.ones(*shape, heads, dim, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2))
+        if packed:
+            options.update(layout="thd", seqs=ww.Sequences(torch.tensor([0, 7, 2 * length], dtype=torch.int32)))
+            options.update(sinks=torch.ones(4, requires_grad=True), mask=lambda b, h, i, j: (i + j) % 3 < 2)
+        outs.append(ww.attention(q, k, k, causal=True, **options))
+
+    def backward():
+        outs[-1].backward(torch.ones_like(outs[-1]))
+
+    steps = [watch(lambda: forward(200)), watch(backward), watch(lambda: (forward(333), backward()))]
+    return {"steps": steps, "rehearsals": len(rehearsals)}
+
+
+def inference():
+    x = torch.ones(1, 200, 2, 16, dtype=torch.float16, requires_grad=True)
+    with torch.no_grad():
+        return watch(lambda: ww.attention(x, x, x, backend="portable"))
+
+
+@triton.jit
+def fill(x, VALUE: tl.constexpr):
+    tl.static_assert(VALUE > 0, "the value must be positive")
+    tl.store(x, VALUE)
+
+
+def with_a_fault():
+    """One of three kernels cannot be compiled, and the caller has a mode of Triton's of its own."""
+    queue, x = queues.queue_of(CPU), torch.ones(1)
+
+    def launch(on, *values):
+        for value in values:
+            on.bind(Launch(fill, 1, (), value, {}))(0, x)
+
+    filters, threads = list(warnings.filters), threading.active_count()
+    with ThreadPoolExecutor(1) as own, triton.AsyncCompileMode(own):
+        steps = [watch(lambda: queues.compile_ahead(queue, "fill", lambda on: launch(on, 1, -1, 2)))]
+    as_it_was = (filters, threads) == (warnings.filters, threading.active_count())
+    steps.append(watch(lambda: launch(queue, 1, 2)))
+    try:
+        launch(queue, -1)
+    except triton.CompilationError as error:
+        return {"steps": steps, "as_it_was": as_it_was, "error": str(error)}
+
+
+def main(name, arguments):
+    torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
+    torch.cuda.get_device_capability = lambda index: (9, 0)
+    torch.cuda.set_device = lambda index: None
+    torch._C._cuda_getCurrentRawStream = lambda index: 0
+    driver.set_active(CudaDriver())
+    main_thread = threading.main_thread()
+    knobs.compilation.listener = lambda src, **_: made.append((src.name, threading.current_thread() is main_thread))
+    card = queues._Gpu(Target("nvidia", "sm90", "H100", units=132, triton=versions.installed()), 0)
+    with queues.standing_in(CPU, card):
+        print(json.dumps({job.__name__: job for job in (attention, inference, with_a_fault)}[name](**arguments)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

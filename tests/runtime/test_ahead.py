@@ -1,0 +1,69 @@
+"""A first forward that records gradients compiles both passes side by side. Triton's real launcher meets a stub."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.offline import run_job
+from warpwave.runtime import versions
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
+
+HOPPER = ["hopper_backward", "hopper_begin_backward", "hopper_finish_backward", "hopper_forward"]
+PORTABLE = ["portable_dkdv", "portable_dq", "portable_forward"]
+
+
+@pytest.fixture(scope="module")
+def stub(tmp_path_factory):
+    if torch.cuda.is_available():
+        pytest.skip("the real driver is loaded")
+    if shutil.which("cc") is None:
+        pytest.skip("needs a C compiler, as Triton's launcher does")
+    folder = tmp_path_factory.mktemp("cuda")
+    source, library = Path(__file__).with_name("cuda_stub.c"), folder / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True)
+    return folder
+
+
+@pytest.fixture
+def job(stub, monkeypatch):
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(stub))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stub), prepend=":")
+    monkeypatch.delenv("WARPWAVE_BACKEND", raising=False)
+    return lambda name, **arguments: run_job(Path(__file__).with_name("ahead_job.py"), name, arguments)
+
+
+def step(launches, ahead=(), late=()):
+    return {"ahead": sorted(ahead), "late": sorted(late), "launches": launches}
+
+
+@pytest.mark.parametrize(
+    ("call", "kernels", "forward", "backward"),
+    [
+        ({"backend": "hopper", "dim": 64}, HOPPER, 1, 3),
+        ({"backend": "hopper", "dim": 256}, ["hopper_backward", "hopper_forward", "portable_dq"], 1, 2),
+        ({"backend": "portable", "dim": 16}, PORTABLE, 1, 2),
+        ({"backend": "portable", "dim": 16, "packed": True}, PORTABLE + ["list_blocks", "list_tiles"] * 3, 3, 6),
+    ],
+)
+def test_the_first_forward_compiles_all_that_both_passes_launch(job, call, kernels, forward, backward):
+    if call["backend"] == "hopper" and versions.installed() > versions.NEWEST_WITH_HOPPER:
+        pytest.skip("hopper needs an older Triton")
+    found = job("attention", **call)
+    assert found["steps"] == [step(forward, ahead=kernels), step(backward), step(forward + backward)]
+    assert found["rehearsals"] == 1
+
+
+def test_a_forward_that_records_no_gradient_compiles_itself_alone(job):
+    assert job("inference") == step(1, late=["portable_forward"])
+
+
+def test_a_kernel_that_does_not_compile_raises_only_when_it_is_launched(job):
+    found = job("with_a_fault")
+    assert found["steps"] == [step(0, ahead=["fill"] * 2), step(2)]
+    assert "the value must be positive" in found["error"]
+    assert found["as_it_was"]
