@@ -85,6 +85,21 @@ def with_a_fault():
         return {"steps": steps, "as_it_was": as_it_was, "error": str(error)}
 
 
+def with_a_passing_fault():
+    queue, note, faults = queues.queue_of(CPU), knobs.compilation.listener, [SystemError("recursion depth mismatch")]
+
+    def fail_once(**event):
+        if faults:
+            raise faults.pop()
+        note(**event)
+
+    def launch(on):
+        on.bind(Launch(fill, 1, (), 1, {}))(0, torch.ones(1))
+
+    knobs.compilation.listener = fail_once
+    return watch(lambda: (queues.compile_ahead(queue, "fill", launch), launch(queue)))
+
+
 def main(name, arguments):
     torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
     torch.cuda.get_device_capability = lambda index: (9, 0)
@@ -95,7 +110,7 @@ def main(name, arguments):
     knobs.compilation.listener = lambda src, **_: made.append((src.name, threading.current_thread() is main_thread))
     card = queues._Gpu(Target("nvidia", "sm90", "H100", units=132, triton=versions.installed()), 0)
     with queues.standing_in(CPU, card):
-        print(json.dumps({job.__name__: job for job in (attention, inference, with_a_fault)}[name](**arguments)))
+        print(json.dumps(globals()[name](**arguments)))
 
 
 if __name__ == "__main__":

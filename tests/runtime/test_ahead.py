@@ -67,3 +67,7 @@ def test_a_kernel_that_does_not_compile_raises_only_when_it_is_launched(job):
     assert found["steps"] == [step(0, ahead=["fill"] * 2), step(2)]
     assert "the value must be positive" in found["error"]
     assert found["as_it_was"]
+
+
+def test_a_compile_that_fails_once_in_its_thread_is_made_again(job):
+    assert job("with_a_passing_fault") == step(1, ahead=["fill"])

@@ -55,7 +55,10 @@ class Rehearsal:
 class _Pool(ThreadPoolExecutor):
     def submit(self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         def with_launcher() -> Any:
-            compiled = compile_kernel(*args, **kwargs)
+            try:
+                compiled = compile_kernel(*args, **kwargs)
+            except Exception:  # It may have been `ast.parse`, and Triton 3.7 and 3.8 would keep the failure for good.
+                compiled = compile_kernel(*args, **kwargs)
             versions.build_launcher(compiled)
             return compiled
 
