@@ -17,7 +17,7 @@ from warpwave.bench.tune import progress, search, session, trials
 from warpwave.bench.tune.frontier import Frontier, bare
 from warpwave.bench.tune.trials import Shape, Trial, Verdict, Workload
 from warpwave.bench.tune.workers import Lost, Workers
-from warpwave.runtime import tuning
+from warpwave.runtime import queues, tuning
 from warpwave.runtime.target import Target
 
 pytest.importorskip("triton")
@@ -189,6 +189,7 @@ def test_the_check_and_the_clock_run_the_tiles_that_they_are_given(workload, for
 
     seen, dkdv = [], launches.dkdv
     monkeypatch.setattr(launches, "dkdv", lambda problem, plan, *rest: seen.append(plan) or dkdv(problem, plan, *rest))
+    monkeypatch.setattr(queues, "compile_ahead", lambda *args: None)  # On a GPU that makes the launch once more.
     trial, meter = Trial(workload, "dkdv", Tiles(64, 32, 4, 1), form), FakeMeter()
     assert trials.judge(trial) == Verdict("right")
     trials.Clock(meter, workload)(trial)

@@ -2,8 +2,10 @@
 
 import ctypes
 import json
+import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,19 +87,28 @@ def with_a_fault():
         return {"steps": steps, "as_it_was": as_it_was, "error": str(error)}
 
 
-def with_a_passing_fault():
-    queue, note, faults = queues.queue_of(CPU), knobs.compilation.listener, [SystemError("recursion depth mismatch")]
+def with_a_passing_fault(interrupted):
+    """The disk is full, or the user presses Ctrl-C, while a kernel is compiled ahead. It is launched afterwards."""
+    queue, note, raised = queues.queue_of(CPU), knobs.compilation.listener, False
 
-    def fail_once(**event):
-        if faults:
-            raise faults.pop()
-        note(**event)
+    def fault(**event):
+        if not interrupted:
+            raise OSError("No space left on device")
+        time.sleep(0.5)  # Until the main thread waits for this one.
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.5)
 
     def launch(on):
         on.bind(Launch(fill, 1, (), 1, {}))(0, torch.ones(1))
 
-    knobs.compilation.listener = fail_once
-    return watch(lambda: (queues.compile_ahead(queue, "fill", launch), launch(queue)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits SIG_IGN.
+    knobs.compilation.listener = fault
+    try:
+        queues.compile_ahead(queue, "fill", launch)
+    except KeyboardInterrupt:
+        raised = True
+    knobs.compilation.listener = note
+    return {"raised": raised, "then": watch(lambda: launch(queue))}
 
 
 def main(name, arguments):

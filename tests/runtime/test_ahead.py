@@ -69,5 +69,7 @@ def test_a_kernel_that_does_not_compile_raises_only_when_it_is_launched(job):
     assert found["as_it_was"]
 
 
-def test_a_compile_that_fails_once_in_its_thread_is_made_again(job):
-    assert job("with_a_passing_fault") == step(1, ahead=["fill"])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_compile_that_fails_or_is_interrupted_leaves_the_kernel_usable(job, interrupted):
+    found = job("with_a_passing_fault", interrupted=interrupted)
+    assert found == {"raised": interrupted, "then": step(1, late=["fill"])}

@@ -32,7 +32,7 @@ class Rehearsal:
         return lambda stream, *buffers: self.launches.append((launch, buffers))
 
     def compile(self) -> None:
-        """Leave the kernels in Triton's cache. One that fails is left out, and raises if it is ever launched."""
+        """Leave the kernels in Triton's cache. One that fails is left out, for its launch to try again."""
         # Triton refuses to nest its modes, and the caller may be in one.
         contextvars.Context().run(self._compile)
 
@@ -44,6 +44,7 @@ class Rehearsal:
             stack.enter_context(warnings.catch_warnings())
             for category in (DeprecationWarning, PendingDeprecationWarning):
                 warnings.simplefilter("ignore", category)
+            stack.callback(versions.forget_unfinished, [launch.kernel for launch, _ in self.launches])
             stack.enter_context(transposing_in_threads(self.target))
             pool = stack.enter_context(_Pool(THREADS, "warpwave-compile", submitted.wait))
             stack.enter_context(triton.AsyncCompileMode(pool, ignore_errors=True))
@@ -55,10 +56,7 @@ class Rehearsal:
 class _Pool(ThreadPoolExecutor):
     def submit(self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         def with_launcher() -> Any:
-            try:
-                compiled = compile_kernel(*args, **kwargs)
-            except Exception:  # It may have been `ast.parse`, and Triton 3.7 and 3.8 would keep the failure for good.
-                compiled = compile_kernel(*args, **kwargs)
+            compiled = compile_kernel(*args, **kwargs)
             versions.build_launcher(compiled)
             return compiled
 

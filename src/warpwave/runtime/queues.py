@@ -46,16 +46,16 @@ def compile_ahead(queue: Queue, kind: Hashable, rehearse: Callable[[Queue], None
 
     That only saves time, so it raises nothing: a launch that cannot be made says so when it is due.
     """
-    if not isinstance(queue, _Gpu) or (done := _rehearsed(queue, kind)):
+    if not isinstance(queue, _Gpu):
         return
     from warpwave.runtime.ahead import Rehearsal  # Needs Triton.
 
-    rehearsal = Rehearsal(queue.target)
-    with contextlib.suppress(Exception):
-        rehearse(rehearsal)
-        with _compiling:
+    with _compiling, contextlib.suppress(Exception):  # Hashing `kind` may have Triton parse a mod's source.
+        if not (done := _rehearsed(queue, kind)):
+            done.append(True)
+            rehearsal = Rehearsal(queue.target)
+            rehearse(rehearsal)
             rehearsal.compile()
-    done.append(True)
 
 
 def forget() -> None:

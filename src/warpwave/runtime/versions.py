@@ -42,6 +42,16 @@ def build_launcher(compiled: Any) -> None:
         driver.active.launcher_cls(compiled.src, compiled.metadata)
 
 
+def forget_unfinished(kernels: Sequence[Any]) -> None:
+    """From 3.7 a compile in a thread leaves a placeholder in the kernel's cache if it fails or is interrupted."""
+    from triton import FutureKernel
+
+    for kernel in kernels:
+        for compiled, *_ in kernel.device_caches.values():
+            for key in [key for key, found in compiled.items() if isinstance(found, FutureKernel)]:
+                del compiled[key]
+
+
 def direct_launcher(
     compiled: Any, grid: int, boxes: Sequence[Any], constants: Sequence[Any]
 ) -> Callable[[int, Sequence[Any]], None] | None:
