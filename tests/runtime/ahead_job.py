@@ -17,6 +17,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
 
 import warpwave as ww
+from tests.runtime import stubs
 from warpwave.attn.training import Training
 from warpwave.runtime import queues, versions
 from warpwave.runtime.launch import Launch
@@ -112,10 +113,8 @@ def with_a_passing_fault(interrupted):
 
 
 def main(name, arguments):
-    torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
+    stubs.pretend_to_have_a_gpu()
     torch.cuda.get_device_capability = lambda index: (9, 0)
-    torch.cuda.set_device = lambda index: None
-    torch._C._cuda_getCurrentRawStream = lambda index: 0
     driver.set_active(CudaDriver())
     main_thread = threading.main_thread()
     knobs.compilation.listener = lambda src, **_: made.append((src.name, threading.current_thread() is main_thread))

@@ -15,6 +15,7 @@ from triton.backends.amd.driver import HIPDriver
 from triton.runtime import driver
 
 import warpwave as ww
+from tests.runtime import stubs
 from warpwave.attn.overrides import pinned
 from warpwave.attn.tuning import Tiles
 from warpwave.runtime import queues, versions
@@ -106,9 +107,7 @@ def main(arch, calls):
     ctypes.c_int.in_dll(runtime, "wave_size").value = card.target.wave_size
     ctypes.c_int.in_dll(runtime, "shared_bytes").value = card.target.shared_bytes
     _POINTER.in_dll(runtime, "on_launch").value = ctypes.cast(callback, _POINTER).value
-    torch.cuda.current_device = torch._C._cuda_getDevice = lambda: 0
-    torch.cuda.set_device = lambda index: None
-    torch._C._cuda_getCurrentRawStream = lambda index: STREAM
+    stubs.pretend_to_have_a_gpu(STREAM)
     driver.set_active(HIPDriver())
     small = dict.fromkeys(("forward", "dq", "dkdv"), Tiles(32, 32, 2, 1))
     with queues.standing_in(torch.device("cpu"), card), pinned(small):

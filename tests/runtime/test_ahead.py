@@ -1,13 +1,12 @@
 """A first forward that records gradients compiles both passes side by side. Triton's real launcher meets a stub."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.offline import run_job
+from tests.runtime import stubs
 from warpwave.runtime import versions
 
 pytest.importorskip("triton")
@@ -21,12 +20,8 @@ PORTABLE = ["portable_dkdv", "portable_dq", "portable_forward"]
 def stub(tmp_path_factory):
     if torch.cuda.is_available():
         pytest.skip("the real driver is loaded")
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler, as Triton's launcher does")
-    folder = tmp_path_factory.mktemp("cuda")
-    source, library = Path(__file__).with_name("cuda_stub.c"), folder / "libcuda.so.1"
-    subprocess.run(["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True)
-    return folder
+    library = tmp_path_factory.mktemp("cuda") / "libcuda.so.1"
+    return stubs.build("cuda_stub.c", library, f"-Wl,-soname,{library.name}").parent
 
 
 @pytest.fixture

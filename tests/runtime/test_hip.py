@@ -1,13 +1,12 @@
 """Triton's HIP launcher, built from its C source, gives each kernel the bytes that our launches mean."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.offline import run_job
+from tests.runtime import stubs
 from warpwave.runtime.target import Target
 
 triton = pytest.importorskip("triton")
@@ -19,13 +18,9 @@ AROUND_IT = {"rotary_positions", "rotary", "classify_cells", "list_tiles", "list
 
 @pytest.fixture(scope="module")
 def stub(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler, as Triton's launcher does")
     library = tmp_path_factory.mktemp("hip") / "libamdhip64.so"
     headers = Path(triton.__file__).parent / "backends/amd/include"
-    source = Path(__file__).with_name("hip_stub.c")
-    subprocess.run(["cc", "-shared", "-fPIC", f"-I{headers}", source, "-o", library], check=True)
-    return library
+    return stubs.build("hip_stub.c", library, f"-I{headers}")
 
 
 @pytest.mark.parametrize(

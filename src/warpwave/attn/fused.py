@@ -122,7 +122,8 @@ class Fused:
         backward = self._backwards.get(key)
         if backward is None:
             backward = self._backwards[key] = self.new_backward(dout.stride())
-        return backward.run(stream, (q, k, v, dout, out.contiguous()), lse, dlse, indices, extras)
+        made = backward.run(stream, (q, k, v, dout, out.contiguous()), lse, dlse, indices, extras)
+        return backward.finish(made, lse, extras)
 
     def new_backward(self, dout_strides: Sequence[int]) -> "_Backward":
         return (_DqFirst if "dq" in self.plan.tiles else _AllAtOnce)(self, dout_strides)
@@ -159,8 +160,17 @@ class _Backward(abc.ABC):
         dlse: Tensor | None,
         indices: Indices,
         extras: Sequence[Tensor],
-    ) -> tuple[Tensor, ...]:
-        (dq, dk, dv), sums, statistics = self.run_kernels(stream, inputs, lse, dlse, indices, extras)
+    ) -> tuple[_Gradients, Any, Tensor]:
+        """dq, dk and dv by split, the extras' gradients, and the rows' statistics."""
+        grads = self._new_dq(), self._new_dk(), self._new_dv()
+        rows = (lse.contiguous(), None if dlse is None else dlse.contiguous(), self._new_statistics())
+        sums = tuple([self._zeros(slot, x) for slot, x in enumerate(extras)]) if self._wanted else None
+        self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, (indices, extras, sums))
+        return grads, sums, rows[2]
+
+    def finish(self, made: tuple[_Gradients, Any, Tensor], lse: Tensor, extras: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The gradients, from what `run` has `made`."""
+        (dq, dk, dv), sums, statistics = made
         if self.splits > 1:
             dk, dv = self._sum_of_splits(dk), self._sum_of_splits(dv)
         if sums is None:
@@ -169,22 +179,6 @@ class _Backward(abc.ABC):
         if self._sinks in found:
             found[self._sinks] = sink_gradient(extras[self._sinks], lse, statistics[..., 1])
         return dq, dk, dv, *(total.to(extras[slot].dtype) for slot, total in found.items())
-
-    def run_kernels(
-        self,
-        stream: int,
-        inputs: Sequence[Tensor],
-        lse: Tensor,
-        dlse: Tensor | None,
-        indices: Indices,
-        extras: Sequence[Tensor],
-    ) -> tuple[_Gradients, Any, Tensor]:
-        """dq, dk and dv by split, the extras' gradients, and the rows' statistics."""
-        grads = self._new_dq(), self._new_dk(), self._new_dv()
-        rows = (lse.contiguous(), None if dlse is None else dlse.contiguous(), self._new_statistics())
-        sums = tuple([self._zeros(slot, x) for slot, x in enumerate(extras)]) if self._wanted else None
-        self.launch(stream, [*map(_Input.readable, self._inputs, inputs)], rows, grads, (indices, extras, sums))
-        return grads, sums, rows[2]
 
     def _zeros(self, slot: int, x: Tensor) -> Any:
         if slot not in self._wanted or slot == self._sinks:

@@ -33,8 +33,8 @@ class Training(Fused):
         twin = Fused(self.problem, self.plan, _META, self.given_strides, queue=queue)
         (q, k, v), indices, extras = map(_twin, inputs), Indices(*map(_twin, indices)), [*map(_twin, extras)]
         out, lse = twin.forward(q, k, v, indices, extras, True)
-        # Not the sums that follow the kernels: on this device PyTorch would import Dynamo for them.
-        twin.new_backward(out.stride()).run_kernels(0, (q, k, v, out, out), lse, None, indices, extras)
+        # With no `finish`: on this device PyTorch would import Dynamo for its sums.
+        twin.new_backward(out.stride()).run(0, (q, k, v, out, out), lse, None, indices, extras)
 
 
 def _twin(x: Tensor | None) -> Any:

@@ -50,7 +50,7 @@ class Rehearsal:
             stack.enter_context(triton.AsyncCompileMode(pool, ignore_errors=True))
             stack.callback(submitted.set)
             for launch, buffers in self.launches:
-                launch.warm_up(buffers)
+                launch.warm_up(buffers, launch.options)
 
 
 class _Pool(ThreadPoolExecutor):

@@ -71,17 +71,17 @@ class Launch:
         options = dict(self.options)
         while True:
             with transposing_in_threads(target):
-                compiled = self.warm_up(buffers, **options)
+                compiled = self.warm_up(buffers, options)
             if compiled.metadata.shared <= target.shared_bytes or options.get("num_stages", 1) == 1:
                 return compiled
             options["num_stages"] -= 1
 
-    def warm_up(self, buffers: Sequence[Any], **options: int) -> Any:
+    def warm_up(self, buffers: Sequence[Any], options: Mapping[str, int]) -> Any:
         """One request to Triton, whatever comes of it. The caller must be `transposing_in_threads`."""
         buffers = [_unremarkable(x) if isinstance(x, tuple) else x for x in buffers]
         args = (*self._described(buffers), *_unremarkable(self.operands), _with_constant_fields(self.spec))
         # Triton 3.9 warns that this default will change.
-        return self.kernel.warmup(*args, grid=(1,), **{"enable_fp_fusion": True, **self.options, **options})
+        return self.kernel.warmup(*args, grid=(1,), **{"enable_fp_fusion": True, **options})
 
     def _described(self, buffers: Sequence[Any]) -> Sequence[Any]:
         if not self.boxes:
