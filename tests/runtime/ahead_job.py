@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from triton import knobs
 from triton.backends.nvidia.driver import CudaDriver
+from triton.compiler import code_generator
 from triton.runtime import driver
 
 import warpwave as ww
@@ -86,6 +87,27 @@ def with_a_fault():
         launch(queue, -1)
     except triton.CompilationError as error:
         return {"steps": steps, "as_it_was": as_it_was, "error": str(error)}
+
+
+def front_ends():
+    """For each of three kernels, how many front ends were running as its own ended."""
+    running, counts, read = [], [], code_generator.ast_to_ttir
+
+    def slowly(*args, **kwargs):
+        running.append(None)
+        time.sleep(0.3)
+        module = read(*args, **kwargs)
+        counts.append(len(running))
+        running.pop()
+        return module
+
+    def launch(on):
+        for value in (1, 2, 3):
+            on.bind(Launch(fill, 1, (), value, {}))(0, torch.ones(1))
+
+    code_generator.ast_to_ttir, knobs.compilation.always_compile = slowly, True
+    queues.compile_ahead(queues.queue_of(CPU), "fill", launch)
+    return counts
 
 
 def with_a_passing_fault(interrupted):

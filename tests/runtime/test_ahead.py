@@ -57,6 +57,10 @@ def test_a_forward_that_records_no_gradient_compiles_itself_alone(job):
     assert job("inference") == step(1, late=["portable_forward"])
 
 
+def test_front_ends_run_one_at_a_time(job):
+    assert job("front_ends") == [1, 1, 1]
+
+
 def test_a_kernel_that_does_not_compile_raises_only_when_it_is_launched(job):
     found = job("with_a_fault")
     assert found["steps"] == [step(0, ahead=["fill"] * 2), step(2)]

@@ -11,14 +11,28 @@ from typing import Any
 import triton
 
 from warpwave.runtime import versions
-from warpwave.runtime.launch import Launch, transposing_in_threads
+from warpwave.runtime.launch import Launch, Queue, transposing_in_threads
 from warpwave.runtime.target import Target
 
 THREADS = 4
 """Triton's front end holds the GIL for a quarter of a compile, so more would only wait."""
 
+_front_end = threading.Lock()
+"""Front ends that share the GIL all end late. One at a time, the first kernel is in LLVM while the next is read."""
 
-class Rehearsal:
+
+def compile_together(target: Target, rehearse: Callable[[Queue], None]) -> None:
+    """Leave in Triton's cache whatever `rehearse` launches. A kernel that fails is left for its launch to try again."""
+    rehearsal = _Rehearsal(target)
+    with ThreadPoolExecutor(THREADS, "warpwave-compile") as pool:
+        for step in versions.start_up_steps():
+            pool.submit(step)
+        rehearse(rehearsal)
+    # Triton refuses to nest its modes, and the caller may be in one.
+    contextvars.Context().run(rehearsal.compile)
+
+
+class _Rehearsal:
     """A queue that notes its launches and runs nothing."""
 
     def __init__(self, target: Target) -> None:
@@ -32,11 +46,6 @@ class Rehearsal:
         return lambda stream, *buffers: self.launches.append((launch, buffers))
 
     def compile(self) -> None:
-        """Leave the kernels in Triton's cache. One that fails is left out, for its launch to try again."""
-        # Triton refuses to nest its modes, and the caller may be in one.
-        contextvars.Context().run(self._compile)
-
-    def _compile(self) -> None:
         # Triton hashes a kernel's source as it is submitted, and Python 3.11's `ast.parse` can fail beside a thread.
         submitted = threading.Event()
         with contextlib.ExitStack() as stack:
@@ -56,7 +65,8 @@ class Rehearsal:
 class _Pool(ThreadPoolExecutor):
     def submit(self, compile_kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         def with_launcher() -> Any:
-            compiled = compile_kernel(*args, **kwargs)
+            with versions.front_end_holding(_front_end, compile_kernel):
+                compiled = compile_kernel(*args, **kwargs)
             versions.build_launcher(compiled)
             return compiled
 

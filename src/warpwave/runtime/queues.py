@@ -48,14 +48,12 @@ def compile_ahead(queue: Queue, kind: Hashable, rehearse: Callable[[Queue], None
     """
     if not isinstance(queue, _Gpu):
         return
-    from warpwave.runtime.ahead import Rehearsal  # Needs Triton.
+    from warpwave.runtime.ahead import compile_together  # Needs Triton.
 
     with _compiling, contextlib.suppress(Exception):  # Hashing `kind` may have Triton parse a mod's source.
         if not (done := _rehearsed(queue, kind)):
             done.append(True)
-            rehearsal = Rehearsal(queue.target)
-            rehearse(rehearsal)
-            rehearsal.compile()
+            compile_together(queue.target, rehearse)
 
 
 def forget() -> None:

@@ -1,9 +1,11 @@
 """Which Triton is installed, and what differs between its releases."""
 
+import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 OLDEST = (3, 6)
@@ -40,6 +42,30 @@ def build_launcher(compiled: Any) -> None:
 
     if installed() == (3, 6):
         driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+
+def start_up_steps() -> list[Callable[[], object]]:
+    """What Triton does once, before its first compile: it hashes its own library, and builds its driver."""
+    from triton.runtime import cache, driver
+
+    return [cache.triton_key, lambda: driver.active]
+
+
+@contextlib.contextmanager
+def front_end_holding(lock: AbstractContextManager[Any], task: Callable[..., Any]) -> Iterator[None]:
+    """Inside, this task of `AsyncCompileMode` holds `lock` while it turns Python into IR."""
+    source = inspect.getclosurevars(task).nonlocals["src"]
+    make_ir = source.make_ir
+
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return make_ir(*args, **kwargs)
+
+    source.make_ir = locked
+    try:
+        yield
+    finally:
+        del source.make_ir
 
 
 def forget_unfinished(kernels: Sequence[Any]) -> None:
