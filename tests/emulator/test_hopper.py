@@ -63,7 +63,7 @@ def test_a_turn_that_is_not_handed_on_is_missed():
 
 @pytest.mark.parametrize(("dim", "dtype"), [(64, "float16"), pytest.param(128, "bfloat16", marks=slow)])
 def test_a_block_that_outgrows_the_maximum_is_done_again(dim, dtype):
-    qkv = with_levels("cpu", -140 * (torch.arange(300) // 128), getattr(torch, dtype), dim)
+    qkv = with_levels("cpu", 140 * (torch.arange(300) // 128 - 2), getattr(torch, dtype), dim)
     check(qkv, seed=6)
 
     def edit(name, text):
@@ -74,14 +74,14 @@ def test_a_block_that_outgrows_the_maximum_is_done_again(dim, dtype):
 
 
 @slow
-def test_a_last_block_of_one_key_costs_each_warpgroup_one_more_vote():
+def test_a_last_block_of_one_key_costs_no_more_votes():
     """Only a block that is lowered has a second vote."""
     votes = []
     for kv_len in (1280, 1153):
         with on_target("sm90"), mock.patch.object(sync, "_meet", wraps=sync._meet) as meet:
             ww.attention(*inputs((64, 64), heads=(1, 1), q_len=128, kv_len=kv_len), backend="hopper")
         votes.append(sum("ayes" in call.kwargs for call in meet.call_args_list))
-    assert votes == [2 * 9, 2 * 9 + 2]
+    assert votes == [2 * 9, 2 * 9]
 
 
 @slow

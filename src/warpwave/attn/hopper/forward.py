@@ -107,7 +107,7 @@ def _load(
             lo, hi = _loaded_blocks(tile, head, varied, sizes, SPEC)
             source = copies.keys_of(tile, kv_head)
             for n in range(hi - lo):
-                at = lists.block(hi - 1 - n, tile, head, varied, SPEC) * SPEC.block_kv
+                at = lists.block(sweep.rank(lo, hi, n, SPEC), tile, head, varied, SPEC) * SPEC.block_kv
                 pipeline.acquire(shared.k_ring, kv_at)
                 pipeline.expect(shared.k_ring, kv_at, 2 * SPEC.block_kv * SPEC.qk_width)
                 copies.load(keys, source, at, pieces.block(shared.k, kv_at.slot, SPEC.qk_width), shared.k_ring, kv_at)
@@ -214,7 +214,8 @@ def _queries(
     hi = gl.where(blocks.lo < blocks.hi, blocks.hi, loaded_hi)
     lo = gl.where(blocks.lo < blocks.hi, blocks.lo, loaded_hi - 1)
     reach = Reach(lo, blocks.full_lo, blocks.full_hi, hi)
-    return Queries(tile, head, first, bounds, reach, (loaded_hi - hi, lo - loaded_lo))
+    above, below = loaded_hi - hi, lo - loaded_lo
+    return Queries(tile, head, first, bounds, reach, (above, below) if sweep.descends(SPEC) else (below, above))
 
 
 @gluon.jit

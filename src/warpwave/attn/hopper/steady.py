@@ -50,12 +50,9 @@ def anew(row_max: gl.tensor, s: gl.tensor, added: gl.tensor, scale_log2: gl.tens
 
 
 @gluon.jit
-def lowered(row_max: gl.tensor, p: gl.tensor, every: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The maximum and the weights, with the largest of each outgrown row, or of `every` row, brought down to 1."""
-    outgrown, largest = _past(shares(p), OUTGROWN, row_max), gl.max(p, 1)
-    if every is not None:
-        outgrown |= every & (largest > 1)
-    higher = gl.where(outgrown, row_max + gl.log2(largest), row_max)
+def lowered(row_max: gl.tensor, p: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The maximum and the weights, with the largest of each outgrown row brought down to 1."""
+    higher = gl.where(_past(shares(p), OUTGROWN, row_max), row_max + gl.log2(gl.max(p, 1)), row_max)
     return higher, p * gl.exp2(row_max - higher)[:, None]
 
 

@@ -1,7 +1,6 @@
 """The arithmetic of the forward pass: a warpgroup's 64 queries against their blocks of keys.
 
-Keys go last to first, so a causal mask meets only the first block. Each step makes one block's scores, and the product
-of the last block's weights and values.
+Each step makes one block's scores, and the product of the last block's weights and values.
 """
 
 from typing import NamedTuple
@@ -52,6 +51,20 @@ def holds_queries(SPEC: gl.constexpr) -> bool:
     taken = SPEC.qk_width.value // 4 + SPEC.v_width.value // 2 + 3 * SPEC.block_kv.value // 4
     crowded = SPEC.unbounded.value or (SPEC.mask.value is not None and steady.serves(SPEC))
     return taken <= (160 if crowded else 192)
+
+
+@gluon.constexpr_function
+def descends(SPEC: gl.constexpr) -> bool:
+    """Whether ranks go last to first: a causal mask then meets only the first block, and a list's full blocks lead.
+
+    Otherwise a sequence's last block comes last. It may have few keys, whose maximum the rows would outgrow one by one.
+    """
+    return SPEC.right.value or SPEC.mask.value is not None
+
+
+@gluon.jit
+def rank(lo: gl.tensor, hi: gl.tensor, step: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    return hi - 1 - step if descends(SPEC) else lo + step
 
 
 @gluon.jit
@@ -105,9 +118,6 @@ def steadily(
     pipeline.release(shared.k_ring, at)
     kv_first = _first_key(rows, 0, varied, SPEC)
     s = _modified(s, 0, kv_first, rows, spans, varied, sizes, SPEC)
-    # The maximum of a sequence's last few keys is so low that rows would outgrow it one by one. So all take the next
-    # block's at once. Not under a causal mask, where a row's bits must not depend on the sequence's length.
-    few = rows.tile.reach.hi - kv_first < 32
     if pieces.narrow(SPEC):
         turns.take(GROUP)
     row_max = steady.first_max(s, sizes.scale_log2, SPEC)
@@ -135,8 +145,7 @@ def steadily(
         outgrown = steady.any_past(added, steady.OUTGROWN, GROUP)
         acc = pieces.finish_sums(acc_next, p)
         shares, before = shares + added, shares
-        every = None if SPEC.right else few & (n == 1)
-        if outgrown if SPEC.right else outgrown | every:
+        if outgrown:
             old_max = row_max
             if steady.any_past(added, steady.OVERFLOWN, GROUP):
                 again = Cursor(pipeline.unhoisted(at.slot, last), at.phase)
@@ -144,7 +153,7 @@ def steadily(
                 s = warpgroup_mma_wait(0, deps=[s_next])
                 s = _modified(s, n, pipeline.unhoisted(kv_first, last), rows, spans, varied, sizes, SPEC)
                 row_max, s = steady.anew(row_max, s, added, sizes.scale_log2)
-            row_max, s = steady.lowered(row_max, s, every)
+            row_max, s = steady.lowered(row_max, s)
             rescale = gl.exp2(old_max - row_max)
             acc = pieces.scale_rows(acc, rescale)
             shares = pieces.scale_rows((before,), rescale)[0] + steady.shares(s)
@@ -237,7 +246,10 @@ def _anew(q: gl.tuple, shared: Shared, moving: Cursor, SPEC: gl.constexpr, GROUP
 
 @gluon.jit
 def _first_key(rows: Queries, step: gl.tensor, varied: Variation, SPEC: gl.constexpr) -> gl.tensor:
-    return lists.block(rows.blocks.hi - 1 - step, rows.tile, rows.head, varied, SPEC) * SPEC.block_kv
+    return (
+        lists.block(rank(rows.blocks.lo, rows.blocks.hi, step, SPEC), rows.tile, rows.head, varied, SPEC)
+        * SPEC.block_kv
+    )
 
 
 @gluon.jit
@@ -262,8 +274,8 @@ def _modified(
     """A block's scores after the mod and the masks."""
     site = positions.site_of(rows.tile, rows.head, rows.first, kv_first, SPEC.block_kv, False)
     s, _slope = variation.modified(s, site, varied, sizes, SPEC)
-    rank = rows.blocks.hi - 1 - step
-    if (rank < rows.blocks.full_lo) | (rank >= rows.blocks.full_hi):
+    own = rank(rows.blocks.lo, rows.blocks.hi, step, SPEC)
+    if (own < rows.blocks.full_lo) | (own >= rows.blocks.full_hi):
         first = rows.bounds[0] if SPEC.left or spans.first is not None else None
         seen = positions.between(first, rows.bounds[1], kv_first, SPEC.block_kv)
         if spans.valid is not None:
