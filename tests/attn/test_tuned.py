@@ -139,4 +139,4 @@ def test_a_compiled_call_runs_on_them_and_the_file_is_read_once(x, monkeypatch):
 
 
 def test_every_field_of_tiles_is_tuned_or_does_nothing_to_plain_attention():
-    assert {*Tiles._fields} - {"registers", "resident", "source"} == tuned.VALUES.keys()
+    assert {*Tiles._fields} - {"resident", "source"} == tuned.VALUES.keys()

@@ -21,6 +21,7 @@ VALUES: dict[str, tuple[Any, ...]] = {
     "stages": (1, 2, 3),
     "waves_per_eu": (0, 1, 2, 3, 4, 6),
     "apart": (False, True),
+    "registers": (0, 128, 168),
     "chunk": (0, 16, 32, 64, 128),
     "twice": (False, True),
     "mfma": (0, 16, 32),
@@ -58,7 +59,8 @@ def choices(field: str, name: str, dim: int, target: Target) -> tuple[Any, ...]:
     if field == "chunk":
         return tuple(value for value in VALUES[field] if value <= operands.tile_width(dim))
     amd, cdna = target.vendor == "amd", target.arch.startswith("gfx9")
-    applies = {"waves_per_eu": amd, "mfma": cdna, "apart": name == "dkdv", "twice": name != "forward"}
+    applies = {"waves_per_eu": amd, "registers": not amd, "mfma": cdna}
+    applies |= {"apart": name == "dkdv", "twice": name != "forward"}
     return VALUES[field] if applies.get(field, True) else VALUES[field][:1]
 
 

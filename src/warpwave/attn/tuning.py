@@ -15,7 +15,7 @@ class Tiles(NamedTuple):
     stages: int
     waves_per_eu: int = 0  # AMD only; 0 leaves it to the compiler.
     apart: bool = False  # dk and dv are made by a launch each: a fifth product, but half the registers.
-    registers: int = 0  # NVIDIA only: a thread's most, so that a mod does not cost a second program its place.
+    registers: int = 0  # NVIDIA only: a thread's most, so that more programs fit a multiprocessor.
     chunk: int = 0  # If not 0, the tile's own rows are loaded again at every step, this many columns at a time.
     twice: bool = False  # The backward loads a block anew for its second product, which on AMD wants it transposed.
     mfma: int = 0  # CDNA only: the side of the matrix instruction; 0 is 32, or 16 for a tile with a side of 16.
@@ -52,7 +52,7 @@ _SM90 = Table(
     "measured on an H100",
     _PORTABLE_PASSES,
     {
-        64: (Tiles(128, 64, 8, 3, registers=128), Tiles(64, 64, 4, 3, registers=168), Tiles(64, 64, 4, 3)),
+        64: (Tiles(64, 64, 4, 3, registers=128), Tiles(64, 64, 4, 3, registers=168), Tiles(64, 64, 4, 3)),
         128: (Tiles(64, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(32, 64, 4, 3)),
         256: (Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 3), Tiles(32, 128, 8, 3, apart=True)),
         512: (Tiles(64, 32, 8, 2), Tiles(32, 32, 8, 2), Tiles(32, 32, 8, 2, apart=True)),

@@ -20,6 +20,11 @@ def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch
     return _launch(portable_forward, "forward", problem, plan, inputs, (problem.out,))
 
 
+def tails(spec: Spec, k: Any, v: Any) -> tuple[Any, ...]:
+    """The forward's buffers between the output and the LSE. Only hopper has any."""
+    return ()
+
+
 def dq(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
     """`inputs` holds the strides of q, k, v and dout."""
     return _launch(portable_dq, "dq", problem, plan, inputs, (problem.out, problem.q))
@@ -43,15 +48,14 @@ def _launch(
     spec = fitted(operands.spec_of(problem, tiles, strides), tiles, plan.target)
     spec, numbers = varied(problem, plan.target, spec, of_keys=splits > 0, scatter=name == "dq")
     sweep = operands.pass_of(problem, plan.target, spec, splits=splits)
-    options = compiler_options(tiles, plan.target)
-    if tiles.registers and numbers is not None:
-        options["maxnreg"] = tiles.registers
     values = (strides, operands.span_strides(problem), numbers, operands.sizes_of(problem), sweep.order)
-    return Launch(kernel, sweep.grid, values, sweep.spec, options)
+    return Launch(kernel, sweep.grid, values, sweep.spec, compiler_options(tiles, plan.target))
 
 
 def compiler_options(tiles: Tiles, target: Target) -> dict[str, int]:
     options = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    if tiles.registers:
+        options["maxnreg"] = tiles.registers
     if tiles.waves_per_eu:
         options["waves_per_eu"] = tiles.waves_per_eu
     if target.arch.startswith("gfx9") and 16 in (tiles.block_q, tiles.block_kv, tiles.mfma):
