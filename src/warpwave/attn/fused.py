@@ -99,7 +99,8 @@ class Fused:
         if self.copies or (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16:
             q, k, v = map(_Input.readable, self.inputs, (q, k, v))
         out, lse = self._new_out(), self._new_lse() if with_lse or self._always_lse else self._null
-        self._forward(stream, q, k, v, out, lse, *self._schedule(stream, indices, extras, None, out, None, lse))
+        schedule = self._schedule(stream, indices, extras, None, out, None, lse)
+        self._forward(stream, q, k, v, out, *self.launches.tails(self.spec, k, v), lse, *schedule)
         return out, lse
 
     def backward(

@@ -54,6 +54,8 @@ class Spec:
     threads: int = 0  # of a program on AMD; elsewhere 0
     pinned: bool = False  # whether products are held in their place in the code
     rounds: bool = False  # whether the GPU lacks an instruction that rounds to bfloat16
+    k_tail: int = 0  # In hopper's forward: the head dim's columns past a multiple of 64, which are copied apart.
+    v_tail: int = 0
 
 
 class Divisor(NamedTuple):

@@ -30,11 +30,20 @@ class Box(NamedTuple):
     strides: tuple[int, ...]  # in elements
     block: tuple[int, ...]
     layout: Any  # of a block in shared memory
+    columns: int = 0  # If not 0, a copy fills only this many of each row of the block. The `spec` must hold it too.
 
     def descriptor(self, buffer: Any) -> Any:
         from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
         return TensorDescriptor(buffer, [*self.shape], [*self.strides], [*self.block], self.layout)
+
+
+def narrow_copies(compiled: Any, boxes: Sequence[Box]) -> Any:
+    """Write `Box.columns` where launchers read a copy's shape. Triton itself takes only the swizzle's whole width."""
+    for index, box in enumerate(boxes):
+        if box.columns:
+            compiled.metadata.tensordesc_meta[index]["block_size"][-1] = box.columns
+    return compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +82,7 @@ class Launch:
             with transposing_in_threads(target):
                 compiled = self.warm_up(buffers, options)
             if compiled.metadata.shared <= target.shared_bytes or options.get("num_stages", 1) == 1:
-                return compiled
+                return narrow_copies(compiled, self.boxes)
             options["num_stages"] -= 1
 
     def warm_up(self, buffers: Sequence[Any], options: Mapping[str, int]) -> Any:

@@ -35,15 +35,14 @@ class TensorMap:
         for rule, kept in rules.items():
             if not kept:
                 raise Fault(f"the driver would refuse the descriptor {name}, which needs {rule}")
-        if self._row < self._swizzle:
-            raise Unknown(f"no model of the descriptor {name}, whose box is narrower than its swizzle")
         self._rows = np.unravel_index(np.arange(self.size // self._row), self._box[1:] or [1], order="F")
 
     def pieces(self, address):
-        """The shared addresses of a box's 16-byte pieces, in the box's order."""
+        """The shared addresses of a box's 16-byte pieces, in the box's order. Rows are at least a swizzle apart."""
         if address % 128:
             raise Fault("the shared address of a copy by TMA is not a multiple of 128")
-        return swizzled(address + np.arange(0, self.size, 16), self._swizzle)
+        starts = np.arange(self.size // self._row) * max(self._row, self._swizzle)
+        return swizzled((address + starts[:, None] + np.arange(0, self._row, 16)).ravel(), self._swizzle)
 
     def _inside(self, corner):
         """(which rows are in bounds, their addresses, which bytes of each are). Addresses wrap at 64 bits."""

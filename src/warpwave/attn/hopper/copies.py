@@ -26,6 +26,8 @@ from warpwave.runtime.pipeline import Cursor, Ring
 from warpwave.runtime.renamed import reinterpret, tma_add, tma_load, tma_store
 
 FAR = gl.constexpr(2**30)
+SLAB = gl.constexpr(64)
+"""The columns of one copy: 128 bytes, as wide as the swizzle."""
 
 
 class Planes(NamedTuple):
@@ -84,6 +86,45 @@ def load(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, ring
     for i in gl.static_range(len(block)):
         corner, full = _corner(tensor, source, first, i * block[i].shape[1]), ring.full.index(at.slot)
         tma_load(tensor.descriptor, corner, full, _as_block(block[i], tensor.descriptor))
+
+
+@gluon.jit
+def fetch(
+    tensor: Tensor,
+    tail: gl.tensor,
+    TAIL: gl.constexpr,
+    source: Source,
+    first: gl.tensor,
+    block: gl.tuple,
+    ring: Ring,
+    at: Cursor,
+) -> None:
+    """Like `load`, and publishes the slot. Unless `TAIL` is 0, the last copy is that narrow, by the descriptor `tail`.
+
+    TMA takes as long over a zero as over a value, and longer where the two meet inside 32 bytes. So the columns past
+    the head dim are left as `clear_tails` made them.
+    """
+    ROWS: gl.constexpr = block[0].shape[0]
+    EACH: gl.constexpr = block[0].shape[1] // SLAB
+    SLABS: gl.constexpr = len(block) * EACH
+    pipeline.expect(ring, at, 2 * ROWS * ((SLABS - 1) * SLAB + (TAIL if TAIL else SLAB)))
+    if TAIL:
+        for i in gl.static_range(SLABS):
+            slabs = reinterpret(block[i // EACH], tail.dtype, [EACH, 1, 1, 1, ROWS, SLAB], tail.layout)
+            corner, full = _corner(tensor, source, first, i * SLAB), ring.full.index(at.slot)
+            tma_load(tail if i == SLABS - 1 else tensor.descriptor, corner, full, slabs.index(i % EACH))
+    else:
+        load(tensor, source, first, block, ring, at)
+
+
+@gluon.jit
+def clear_tails(buffers: gl.tensor, WIDTH: gl.constexpr) -> None:
+    """For `fetch`, ahead of the roles."""
+    ROWS: gl.constexpr = buffers.shape[1]
+    zeros = gl.zeros([ROWS, SLAB], buffers.dtype, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+    for slot in range(buffers.shape[0] * buffers.shape[2] // WIDTH):
+        pieces.cut(pieces.block(buffers, slot, WIDTH), WIDTH - SLAB, SLAB).store(zeros)
+    fence_async_shared()
 
 
 @gluon.jit

@@ -33,6 +33,8 @@ def hopper_forward(
     keys: gl.tensor,
     values: gl.tensor,
     out: gl.tensor,
+    key_tails: gl.tensor,
+    value_tails: gl.tensor,
     lse: gl.tensor,
     table: gl.tensor,
     first: gl.tensor,
@@ -58,13 +60,17 @@ def hopper_forward(
         pipeline.ring(SPEC.stages, 1, GROUPS),
         pipeline.ring(SPEC.stages, 1, GROUPS),
     )
+    if SPEC.k_tail:
+        copies.clear_tails(shared.k, SPEC.qk_width)
+    if SPEC.v_tail:
+        copies.clear_tails(shared.v, SPEC.v_width)
     queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
     out, spans, varied = Tensor(out, planes[3]), Spans(first, end, valid, span_strides), Variation(extras, numbers)
     gl.warp_specialize(
         [
             (_attend, (out, lse, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
             (_attend, (out, lse, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
-            (_load, (queries, keys, values, varied, shared, table, sizes, order, SPEC)),
+            (_load, (queries, keys, values, (key_tails, value_tails), varied, shared, table, sizes, order, SPEC)),
         ],
         [4, 1],
         [232, 40],  # Registers a thread. The first role gets what these leave, which is as much as the second.
@@ -86,6 +92,7 @@ def _load(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
+    tails: gl.tuple,
     varied: Variation,
     shared: Shared,
     table: gl.tensor,
@@ -109,11 +116,11 @@ def _load(
             for n in range(hi - lo):
                 at = lists.block(sweep.rank(lo, hi, n, SPEC), tile, head, varied, SPEC) * SPEC.block_kv
                 pipeline.acquire(shared.k_ring, kv_at)
-                pipeline.expect(shared.k_ring, kv_at, 2 * SPEC.block_kv * SPEC.qk_width)
-                copies.load(keys, source, at, pieces.block(shared.k, kv_at.slot, SPEC.qk_width), shared.k_ring, kv_at)
+                k = pieces.block(shared.k, kv_at.slot, SPEC.qk_width)
+                copies.fetch(keys, tails[0], SPEC.k_tail, source, at, k, shared.k_ring, kv_at)
                 pipeline.acquire(shared.v_ring, kv_at)
-                pipeline.expect(shared.v_ring, kv_at, 2 * SPEC.block_kv * SPEC.v_width)
-                copies.load(values, source, at, pieces.block(shared.v, kv_at.slot, SPEC.v_width), shared.v_ring, kv_at)
+                v = pieces.block(shared.v, kv_at.slot, SPEC.v_width)
+                copies.fetch(values, tails[1], SPEC.v_tail, source, at, v, shared.v_ring, kv_at)
                 kv_at = pipeline.advance(shared.k_ring, kv_at)
         work = schedule.next_work(work, table, order)
     pipeline.post(shared.work, shared.q_ring, q_at, work)

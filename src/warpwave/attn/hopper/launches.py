@@ -8,7 +8,7 @@ from warpwave.attn import operands
 from warpwave.attn.hopper import pieces, tuning
 from warpwave.attn.hopper.backward import DQ_COLUMNS, hopper_backward
 from warpwave.attn.hopper.bookends import hopper_begin_backward, hopper_finish_backward
-from warpwave.attn.hopper.copies import Planes, describe
+from warpwave.attn.hopper.copies import SLAB, Planes, describe
 from warpwave.attn.hopper.forward import hopper_forward
 from warpwave.attn.operands import Divisor, Spec, Strides
 from warpwave.attn.plan import Plan
@@ -24,17 +24,25 @@ _FINISH_BLOCK = 2048
 
 
 def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch:
-    """`inputs` holds the strides of q, k and v."""
-    spec = _spec(problem, plan.tiles["forward"])
+    """`inputs` holds the strides of q, k and v. After the output, the buffers go on with `tails`."""
+    slab, spec = SLAB.value, _spec(problem, plan.tiles["forward"])
+    spec = dataclasses.replace(spec, k_tail=problem.k.dim % slab, v_tail=problem.v.dim % slab)
     qk, v = pieces.columns(spec.qk_width), pieces.columns(spec.v_width)
     out = 64 if spec.qk_width == 192 else v  # What shared memory has room for.
     tensors = (
         describe(problem.q, inputs[0], _ROWS, qk),
-        describe(problem.k, inputs[1], spec.block_kv, qk),
-        describe(problem.v, inputs[2], spec.block_kv, v),
+        describe(problem.k, inputs[1], spec.block_kv, slab if spec.k_tail else qk),
+        describe(problem.v, inputs[2], spec.block_kv, slab if spec.v_tail else v),
         describe(problem.out, operands.new_strides(problem, problem.out), _ROWS, out),
     )
-    return _launch(hopper_forward, problem, plan, spec, tensors, warpgroups=3)
+    launch = _launch(hopper_forward, problem, plan, spec, tensors, warpgroups=3)
+    narrow = (launch.boxes[1]._replace(columns=spec.k_tail), launch.boxes[2]._replace(columns=spec.v_tail))
+    return dataclasses.replace(launch, boxes=launch.boxes + narrow) if spec.k_tail or spec.v_tail else launch
+
+
+def tails(spec: Spec, k: Any, v: Any) -> tuple[Any, ...]:
+    """The forward takes k and v once more where it copies their last columns apart."""
+    return (k, v) if spec.k_tail or spec.v_tail else (None, None)
 
 
 def begin_backward(problem: Problem, plan: Plan, dout: Strides) -> Launch:

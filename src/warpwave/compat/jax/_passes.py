@@ -24,7 +24,8 @@ def forward(posed: Posed, plan: Plan) -> Sequence[Array]:
     problem = posed.problem
     out, lse = _buffer(posed, problem.out), Buffer(problem.lse_shape, "float32")
     schedule = _schedule(posed, plan, plan.tiles["forward"], (problem.out,), (out, None, lse))
-    run(_launches(plan).forward(problem, plan, _strides(posed)[:3]), plan.target, *posed.qkv, out, lse, *schedule)
+    launch = _launches(plan).forward(problem, plan, _strides(posed)[:3])
+    run(launch, plan.target, *posed.qkv, out, *_launches(plan).tails(launch.spec, *posed.qkv[1:]), lse, *schedule)
     return out.value, lse.value
 
 

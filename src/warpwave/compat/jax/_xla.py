@@ -16,7 +16,7 @@ from jax import Array, ShapeDtypeStruct
 from jaxlib import gpu_triton
 
 from warpwave.compat.jax._entry import Driverless, Pointer, leaves, type_of
-from warpwave.runtime.launch import Box, Launch
+from warpwave.runtime.launch import Box, Launch, narrow_copies
 from warpwave.runtime.target import Target
 
 _jaxlib: Any = gpu_triton  # Its names depend on the plugin that is installed.
@@ -38,6 +38,7 @@ def call(
     pointers = [Pointer(x.dtype.name, math.prod(x.shape) * x.dtype.itemsize) for x in (*arrays, *shapes[:new])]
     buffers = [boxes[index].descriptor(x) if index in boxes else x for index, x in enumerate(pointers)]
     compiled = dataclasses.replace(launch, kernel=Driverless(launch.kernel, target)).compile(buffers, target)
+    narrow_copies(compiled, [boxes[index] for index in sorted(boxes)])
     parameters = [*_pointers(compiled, boxes, len(buffers)), *_numbers(launch.operands)]
     described = _jaxlib.TritonKernelCall(_kernel(compiled, target), launch.grid, 1, 1, parameters)
     opaque = zlib.compress(described.to_proto(compiled.name, b""))
