@@ -32,6 +32,15 @@ def test_200_rows_meet_every_kernel(place):
 
 
 @pytest.mark.parametrize("place", PLACES, ids="-".join)
+def test_act_order_adds_two_kernels_at_most(place):
+    passes, specs = pytest.importorskip("warpwave.quant.shared.passes"), set()
+    for rows in (*range(1, 201), 2048):
+        problem = Problem(Packing(4, 4096, 4096, 128, 32), rows, place[2])
+        specs.add(passes.reorder(problem, planned(*place, rows)[0], 4096).spec)
+    assert len(specs) <= 2
+
+
+@pytest.mark.parametrize("place", PLACES, ids="-".join)
 def test_splits_cover_the_inputs_and_their_sums_stay_small(place):
     pick = random.Random(0)
     for _ in range(100):

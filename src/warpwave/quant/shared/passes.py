@@ -92,7 +92,7 @@ def reorder(problem: Problem, plan: Plan, stride: int) -> Launch:
     elif plan.tiles.kernel == "dense" or plan.tiles.rows >= 128:
         part, warps = width, max(width // 1024, 4)
     else:  # Few rows are each shared among programs.
-        part, warps = width // min(128 // plan.tiles.rows, 4), min(max(width // 512, 4), 32)
+        part, warps = width // 4, min(max(width // 512, 4), 32)
     parts = cdiv(inputs, part)
     grid = parts * min(problem.rows, cdiv(target.units * 32 // warps, parts))
     spec = dataclasses.replace(_plain(spec), outputs=part, width=width)
