@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import warpwave as ww
-from tests.attn.oracle import assert_right, poison, ramp, random_qkv, with_gradients
+from tests.attn.oracle import assert_right, eager, poison, ramp, random_qkv, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -38,6 +38,18 @@ def needs_gib(gib):
 def test_more_tiles_than_multiprocessors(kernel_backend, dim, options, batch, length, heads):
     q, k, v = random_qkv("cuda", batch=batch, q_len=length, heads=heads, dims=(dim, dim), dtype=torch.bfloat16)
     assert_right(q, k, v, backend=kernel_backend, **options)
+
+
+@pytest.mark.parametrize("dim", range(8, 257, 8))
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+def test_heads_of_every_width_are_copied_from_between_nans(backend, dim):
+    dims = (dim, (dim * 3 + 56) % 256 + 8)  # Each width comes once for k and once for v.
+    dense = random_qkv("cuda", batch=5, q_len=700, heads=(6, 3), dims=dims, dtype=torch.float16)
+    apart = [torch.nn.functional.pad(x, (8, 16), value=torch.nan)[..., 8:-16] for x in dense]
+    out = ww.attention(*apart, backend=backend)
+    assert torch.equal(out, ww.attention(*dense, backend=backend))
+    wanted = eager(*(x.double() for x in dense))[0]
+    torch.testing.assert_close(out.double(), wanted, rtol=0, atol=4 * torch.finfo(torch.float16).eps)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 192, 256])

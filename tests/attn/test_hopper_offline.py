@@ -49,7 +49,7 @@ def test_each_form_keeps_its_products_asynchronous_and_spills_little(dim, dtype,
 def pytest_generate_tests(metafunc):
     if "dims" in metafunc.fixturenames:
         every = list(itertools.product((40, 64, 72, 96, 128, 160, 192, 256), repeat=2))
-        sample = [(64, 64), (128, 128), (96, 72), (192, 128), (256, 256)]
+        sample = [(64, 64), (128, 128), (96, 72), (40, 96), (192, 128), (256, 256)]
         metafunc.parametrize("dims", every if metafunc.config.getoption("whole_matrix") else sample, ids=str)
 
 
@@ -62,6 +62,6 @@ def test_the_main_loop_spills_nothing_and_multiplies_no_padding(dims):
     steps, parts = [-(-x // 16) for x in dims], [{72: 2, 96: 2, 160: 3, 192: 3, 256: 2}.get(x, 1) for x in dims]
     keys = 128 if dims[0] <= 192 and dims[1] <= 128 else 64
     # The loop holds the scores' product twice: once more for a block that outgrows its rows' maximum.
-    assert forward["loop"]["HGMMA"] == 2 * steps[0] + parts[1] * keys // 16
+    assert forward["loop"]["HGMMA"] == 2 * steps[0] + (1 if dims[1] == 96 else parts[1]) * keys // 16
     # Past 128 the loop with the exponentials makes only the scores and dv.
     assert backward["loop"]["HGMMA"] == (steps[0] + 4 * parts[1] if max(dims) > 128 else sum(steps) + 4 * sum(parts))

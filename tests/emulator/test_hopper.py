@@ -90,7 +90,7 @@ def test_dense_at_dim_128():
 
 
 @slow
-@pytest.mark.parametrize("dims", [(192, 128), (256, 256), (136, 232), (96, 72), (160, 24)], ids=str)
+@pytest.mark.parametrize("dims", [(192, 128), (256, 256), (136, 232), (96, 72), (160, 24), (72, 96)], ids=str)
 def test_heads_in_pieces(dims):
     check(inputs(dims), seed=5, causal=True)
 

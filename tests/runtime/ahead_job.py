@@ -58,6 +58,18 @@ def attention(dim, packed=False, **options):
     return {"steps": steps, "rehearsals": len(rehearsals)}
 
 
+def boxes():
+    """The widths of the boxes that a forward gives the driver: by our launcher, and by Triton's under a hook."""
+    widths, found = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "widths"), []
+    q, v = (torch.ones(1, 200, 2, dim, dtype=torch.float16, requires_grad=True) for dim in (72, 40))
+    for _ in range(2):
+        widths.value = 0
+        ww.attention(q, q, v, backend="hopper")
+        found.append([8 * n for n in range(31) if widths.value >> n & 1])
+        knobs.runtime.launch_enter_hook.add(lambda metadata: None)
+    return found
+
+
 def inference():
     x = torch.ones(1, 200, 2, 16, dtype=torch.float16, requires_grad=True)
     with torch.no_grad():

@@ -5,8 +5,13 @@
 #define MAX_THREADS_PER_BLOCK 0
 
 int launches;
+int widths; /* Bit n is set once a TMA descriptor has had a box 8n elements wide. */
 
 int cuLaunchKernelEx(void) { launches++; return 0; }
+int cuTensorMapEncodeTiled(void *map, int type, int rank, void *base, void *shape, void *strides, int *box) {
+    widths |= 1 << box[0] / 8;
+    return 0;
+}
 int cuFuncGetAttribute(int *value, int which) { *value = which == MAX_THREADS_PER_BLOCK ? 1024 : 0; return 0; }
 int cuPointerGetAttribute(void **on_device, int which, void *pointer) { *on_device = pointer; return 0; }
 
@@ -27,4 +32,3 @@ IGNORED(cuFuncSetCacheConfig)
 IGNORED(cuGetErrorString)
 IGNORED(cuModuleUnload)
 IGNORED(cuStreamIsCapturing)
-IGNORED(cuTensorMapEncodeTiled)

@@ -42,7 +42,7 @@ def step(launches, ahead=(), late=()):
         ({"backend": "hopper", "dim": 64}, HOPPER, 1, 3),
         ({"backend": "hopper", "dim": 256}, ["hopper_backward", "hopper_forward", "portable_dq"], 1, 2),
         ({"backend": "portable", "dim": 16}, PORTABLE, 1, 2),
-        ({"backend": "portable", "dim": 16, "packed": True}, PORTABLE + ["list_blocks", "list_tiles"] * 3, 3, 6),
+        ({"backend": "portable", "dim": 16, "packed": True}, PORTABLE + ["list_blocks"] * 2 + ["list_tiles"] * 3, 3, 6),
     ],
 )
 def test_the_first_forward_compiles_all_that_both_passes_launch(job, call, kernels, forward, backward):
@@ -51,6 +51,12 @@ def test_the_first_forward_compiles_all_that_both_passes_launch(job, call, kerne
     found = job("attention", **call)
     assert found["steps"] == [step(forward, ahead=kernels), step(backward), step(forward + backward)]
     assert found["rehearsals"] == 1
+
+
+@pytest.mark.skipif(versions.installed() > versions.NEWEST_WITH_HOPPER, reason="hopper needs an older Triton")
+def test_every_launcher_gives_the_driver_the_narrow_boxes(job):
+    """With any other, the kernel would wait for the wrong number of bytes."""
+    assert job("boxes") == [[8, 40, 64]] * 2
 
 
 def test_a_forward_that_records_no_gradient_compiles_itself_alone(job):

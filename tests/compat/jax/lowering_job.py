@@ -23,7 +23,8 @@ def recording_kernel(compiled, target):
     taken = (
         len(kinds) + 2 if amd else len(re.findall(r"\.param ", compiled.asm["ptx"].split(".entry")[1].split(")")[0]))
     )
-    launches.append({"name": compiled.name, "takes": taken})
+    widths = [x["block_size"][-1] for x in getattr(compiled.metadata, "tensordesc_meta", None) or ()]
+    launches.append({"name": compiled.name, "takes": taken, "widths": widths})
     return kernel(compiled, target)
 
 

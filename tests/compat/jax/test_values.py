@@ -52,8 +52,9 @@ def test_bfloat16_with_no_batch_axis(backend):
 
 
 @pytest.mark.gpu
-def test_long_sequences(backend):
-    inputs = operands(jnp.bfloat16, 3, queries=1100, keys=1100, heads=8, kv_heads=8, dim=128)
+@pytest.mark.parametrize("dim", [72, 128])
+def test_long_sequences(backend, dim):
+    inputs = operands(jnp.bfloat16, 3, queries=1100, keys=1100, heads=8, kv_heads=8, dim=dim)
     assert_matches(*pair(backend, is_causal=True), *inputs)
 
 

@@ -42,6 +42,13 @@ class Tensor(NamedTuple):
     planes: Planes
 
 
+class Tailed(NamedTuple):
+    """For `fetch`."""
+
+    whole: Tensor
+    tail: gl.tensor  # a descriptor of the same tensor with a narrow box, or None
+
+
 class Source(NamedTuple):
     """One head of one sequence, in any tensor."""
 
@@ -90,31 +97,33 @@ def load(tensor: Tensor, source: Source, first: gl.tensor, block: gl.tuple, ring
 
 @gluon.jit
 def fetch(
-    tensor: Tensor,
-    tail: gl.tensor,
-    TAIL: gl.constexpr,
+    tensor: Tailed,
     source: Source,
     first: gl.tensor,
-    block: gl.tuple,
+    buffers: gl.tensor,
     ring: Ring,
     at: Cursor,
+    WIDTH: gl.constexpr,
+    TAIL: gl.constexpr,
 ) -> None:
-    """Like `load`, and publishes the slot. Unless `TAIL` is 0, the last copy is that narrow, by the descriptor `tail`.
+    """Acquire a slot and `load` it. Unless `TAIL` is 0, the last copy has only that many columns.
 
     TMA takes as long over a zero as over a value, and longer where the two meet inside 32 bytes. So the columns past
     the head dim are left as `clear_tails` made them.
     """
-    ROWS: gl.constexpr = block[0].shape[0]
-    EACH: gl.constexpr = block[0].shape[1] // SLAB
-    SLABS: gl.constexpr = len(block) * EACH
-    pipeline.expect(ring, at, 2 * ROWS * ((SLABS - 1) * SLAB + (TAIL if TAIL else SLAB)))
+    ROWS: gl.constexpr = buffers.shape[1]
+    EACH: gl.constexpr = buffers.shape[2] // SLAB
+    pipeline.acquire(ring, at)
+    pipeline.expect(ring, at, 2 * ROWS * (WIDTH - SLAB + TAIL if TAIL else WIDTH))
+    block = pieces.block(buffers, at.slot, WIDTH)
     if TAIL:
-        for i in gl.static_range(SLABS):
-            slabs = reinterpret(block[i // EACH], tail.dtype, [EACH, 1, 1, 1, ROWS, SLAB], tail.layout)
-            corner, full = _corner(tensor, source, first, i * SLAB), ring.full.index(at.slot)
-            tma_load(tail if i == SLABS - 1 else tensor.descriptor, corner, full, slabs.index(i % EACH))
+        for i in gl.static_range(WIDTH // SLAB):
+            descriptor = tensor.tail if i == WIDTH // SLAB - 1 else tensor.whole.descriptor
+            slabs = reinterpret(block[i // EACH], descriptor.dtype, [EACH, 1, 1, 1, ROWS, SLAB], descriptor.layout)
+            corner = _corner(tensor.whole, source, first, i * SLAB)
+            tma_load(descriptor, corner, ring.full.index(at.slot), slabs.index(i % EACH))
     else:
-        load(tensor, source, first, block, ring, at)
+        load(tensor.whole, source, first, block, ring, at)
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from warpwave.attn.hopper import copies, pieces, steady, sweep, turns
-from warpwave.attn.hopper.copies import Source, Tensor
+from warpwave.attn.hopper.copies import Source, Tailed, Tensor
 from warpwave.attn.hopper.sweep import GROUPS, Queries, Shared
 from warpwave.attn.operands import Order, Sizes
 from warpwave.attn.tiles import lists, ranges, schedule, scores, sequence, variation
@@ -64,13 +64,14 @@ def hopper_forward(
         copies.clear_tails(shared.k, SPEC.qk_width)
     if SPEC.v_tail:
         copies.clear_tails(shared.v, SPEC.v_width)
-    queries, keys, values = Tensor(queries, planes[0]), Tensor(keys, planes[1]), Tensor(values, planes[2])
-    out, spans, varied = Tensor(out, planes[3]), Spans(first, end, valid, span_strides), Variation(extras, numbers)
+    queries, out = Tensor(queries, planes[0]), Tensor(out, planes[3])
+    keys, values = Tailed(Tensor(keys, planes[1]), key_tails), Tailed(Tensor(values, planes[2]), value_tails)
+    spans, varied = Spans(first, end, valid, span_strides), Variation(extras, numbers)
     gl.warp_specialize(
         [
             (_attend, (out, lse, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(0))),
             (_attend, (out, lse, spans, varied, shared, table, sizes, order, SPEC, gl.constexpr(1))),
-            (_load, (queries, keys, values, (key_tails, value_tails), varied, shared, table, sizes, order, SPEC)),
+            (_load, (queries, keys, values, varied, shared, table, sizes, order, SPEC)),
         ],
         [4, 1],
         [232, 40],  # Registers a thread. The first role gets what these leave, which is as much as the second.
@@ -90,9 +91,8 @@ def _loaded_blocks(
 @gluon.jit
 def _load(
     queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    tails: gl.tuple,
+    keys: Tailed,
+    values: Tailed,
     varied: Variation,
     shared: Shared,
     table: gl.tensor,
@@ -100,6 +100,8 @@ def _load(
     order: Order,
     SPEC: gl.constexpr,
 ) -> None:
+    # A step needs its keys before the last block's values. With two slots, neither is asked for much sooner than that.
+    KEYS_LEAD: gl.constexpr = SPEC.stages == 2
     work, q_at, kv_at = schedule.first_work(order), pipeline.start(), pipeline.start()
     while work < order.total:
         tile, head, kv_head = schedule.locate(work, table, order, sizes, SPEC.block_q, False)
@@ -113,15 +115,19 @@ def _load(
             q_at = pipeline.advance(shared.q_ring, q_at)
             lo, hi = _loaded_blocks(tile, head, varied, sizes, SPEC)
             source = copies.keys_of(tile, kv_head)
+            if KEYS_LEAD:
+                keys_at = sweep.first_key(tile, head, lo, hi, 0, varied, SPEC)
+                copies.fetch(keys, source, keys_at, shared.k, shared.k_ring, kv_at, SPEC.qk_width, SPEC.k_tail)
             for n in range(hi - lo):
-                at = lists.block(sweep.rank(lo, hi, n, SPEC), tile, head, varied, SPEC) * SPEC.block_kv
-                pipeline.acquire(shared.k_ring, kv_at)
-                k = pieces.block(shared.k, kv_at.slot, SPEC.qk_width)
-                copies.fetch(keys, tails[0], SPEC.k_tail, source, at, k, shared.k_ring, kv_at)
-                pipeline.acquire(shared.v_ring, kv_at)
-                v = pieces.block(shared.v, kv_at.slot, SPEC.v_width)
-                copies.fetch(values, tails[1], SPEC.v_tail, source, at, v, shared.v_ring, kv_at)
-                kv_at = pipeline.advance(shared.k_ring, kv_at)
+                at = sweep.first_key(tile, head, lo, hi, n, varied, SPEC)
+                following = pipeline.advance(shared.k_ring, kv_at)
+                if not KEYS_LEAD:
+                    copies.fetch(keys, source, at, shared.k, shared.k_ring, kv_at, SPEC.qk_width, SPEC.k_tail)
+                elif n + 1 < hi - lo:
+                    ahead = sweep.first_key(tile, head, lo, hi, n + 1, varied, SPEC)
+                    copies.fetch(keys, source, ahead, shared.k, shared.k_ring, following, SPEC.qk_width, SPEC.k_tail)
+                copies.fetch(values, source, at, shared.v, shared.v_ring, kv_at, SPEC.v_width, SPEC.v_tail)
+                kv_at = following
         work = schedule.next_work(work, table, order)
     pipeline.post(shared.work, shared.q_ring, q_at, work)
     pipeline.publish(shared.q_ring, q_at)

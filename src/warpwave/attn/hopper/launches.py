@@ -27,6 +27,8 @@ def forward(problem: Problem, plan: Plan, inputs: tuple[Strides, ...]) -> Launch
     """`inputs` holds the strides of q, k and v. After the output, the buffers go on with `tails`."""
     slab, spec = SLAB.value, _spec(problem, plan.tiles["forward"])
     spec = dataclasses.replace(spec, k_tail=problem.k.dim % slab, v_tail=problem.v.dim % slab)
+    if spec.v_dim % 128 == 96:  # One product of 128 columns is quicker here than one of 64 and one of 32.
+        spec = dataclasses.replace(spec, v_dim=spec.v_width)
     qk, v = pieces.columns(spec.qk_width), pieces.columns(spec.v_width)
     out = 64 if spec.qk_width == 192 else v  # What shared memory has room for.
     tensors = (

@@ -63,8 +63,16 @@ def descends(SPEC: gl.constexpr) -> bool:
 
 
 @gluon.jit
-def rank(lo: gl.tensor, hi: gl.tensor, step: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+def _rank(lo: gl.tensor, hi: gl.tensor, step: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
     return hi - 1 - step if descends(SPEC) else lo + step
+
+
+@gluon.jit
+def first_key(
+    tile: Tile, head: gl.tensor, lo: gl.tensor, hi: gl.tensor, step: gl.tensor, varied: Variation, SPEC: gl.constexpr
+) -> gl.tensor:
+    """Of the block at this step through the ranks [lo, hi)."""
+    return lists.block(_rank(lo, hi, step, SPEC), tile, head, varied, SPEC) * SPEC.block_kv
 
 
 @gluon.jit
@@ -246,10 +254,7 @@ def _anew(q: gl.tuple, shared: Shared, moving: Cursor, SPEC: gl.constexpr, GROUP
 
 @gluon.jit
 def _first_key(rows: Queries, step: gl.tensor, varied: Variation, SPEC: gl.constexpr) -> gl.tensor:
-    return (
-        lists.block(rank(rows.blocks.lo, rows.blocks.hi, step, SPEC), rows.tile, rows.head, varied, SPEC)
-        * SPEC.block_kv
-    )
+    return first_key(rows.tile, rows.head, rows.blocks.lo, rows.blocks.hi, step, varied, SPEC)
 
 
 @gluon.jit
@@ -274,8 +279,8 @@ def _modified(
     """A block's scores after the mod and the masks."""
     site = positions.site_of(rows.tile, rows.head, rows.first, kv_first, SPEC.block_kv, False)
     s, _slope = variation.modified(s, site, varied, sizes, SPEC)
-    own = rank(rows.blocks.lo, rows.blocks.hi, step, SPEC)
-    if (own < rows.blocks.full_lo) | (own >= rows.blocks.full_hi):
+    rank = _rank(rows.blocks.lo, rows.blocks.hi, step, SPEC)
+    if (rank < rows.blocks.full_lo) | (rank >= rows.blocks.full_hi):
         first = rows.bounds[0] if SPEC.left or spans.first is not None else None
         seen = positions.between(first, rows.bounds[1], kv_first, SPEC.block_kv)
         if spans.valid is not None:
