@@ -54,7 +54,7 @@ def pytest_generate_tests(metafunc):
 
 
 @slow
-def test_the_main_loop_spills_nothing_and_multiplies_no_padding(dims):
+def test_the_main_loop_spills_nothing_and_has_no_needless_product(dims):
     forward, backward = compiled(dims)
     for kernel in (forward, backward):
         assert_asynchronous(kernel)

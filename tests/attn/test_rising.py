@@ -95,10 +95,10 @@ def test_a_later_query_changes_no_bit_of_an_earlier_row(kernel_backend, device, 
 
 
 @pytest.mark.parametrize("level", [-200, -3, 3, 200])
-def test_a_last_block_of_one_key(backend, device, level):
+def test_a_last_block_of_one_key(backend, device, level, causal):
     levels = level * (torch.arange(385) < 384).float()
     levels[:4] = max(level, 0)  # so that no key takes a whole row
-    assert_right(*with_levels(device, levels, torch.float16), backend=backend, through_lse=True)
+    assert_right(*with_levels(device, levels, torch.float16), causal=causal, backend=backend, through_lse=True)
 
 
 @pytest.mark.parametrize(("level", "value"), [(2, 1e30), (23, 1e24), (90, 1e30)])

@@ -138,5 +138,12 @@ def test_a_compiled_call_runs_on_them_and_the_file_is_read_once(x, monkeypatch):
     torch.testing.assert_close(outs[1], ww.attention(x, x, x, backend="reference"), atol=2e-3, rtol=2e-3)
 
 
+def test_a_cap_on_registers_is_shown_and_must_let_a_program_launch():
+    capped, target = Tiles(256, 64, 16, 2, registers=168), Target("nvidia", "sm90", "H100", units=132)
+    assert str(capped).endswith("at most 168 registers")
+    assert "too large" in tuned.absurd(capped, "forward", 128, target)
+    assert tuned.absurd(capped._replace(registers=128), "forward", 128, target) is None
+
+
 def test_every_field_of_tiles_is_tuned_or_does_nothing_to_plain_attention():
     assert {*Tiles._fields} - {"resident", "source"} == tuned.VALUES.keys()

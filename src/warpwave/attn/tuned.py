@@ -13,6 +13,7 @@ PASSES = ("forward", "dq", "dkdv")
 SOURCE = "measured on this card by warpwave tune"
 MOST_SUMS_A_THREAD = 256  # More float32 values than this spill on every GPU, and take minutes to compile.
 
+_REGISTERS = 2**16  # of an NVIDIA multiprocessor
 _BLOCKS = (16, 32, 64, 128, 256)
 VALUES: dict[str, tuple[Any, ...]] = {
     "block_q": _BLOCKS,
@@ -73,7 +74,9 @@ def absurd(tiles: Tiles, name: str, dim: int, target: Target) -> str | None:
     width = operands.tile_width(dim)
     own, streamed = (tiles.block_kv, tiles.block_q) if name == "dkdv" else (tiles.block_q, tiles.block_kv)
     sums = own * (width * (2 if name == "dkdv" and not tiles.apart else 1) + streamed)
-    if sums > MOST_SUMS_A_THREAD * tiles.warps * target.wave_size or 2 * streamed * width > target.shared_bytes:
+    threads = tiles.warps * target.wave_size
+    crowded = sums > MOST_SUMS_A_THREAD * threads or tiles.registers * threads > _REGISTERS
+    if crowded or 2 * streamed * width > target.shared_bytes:
         return f"{tiles} is too large for this GPU"
     return None
 

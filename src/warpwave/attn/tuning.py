@@ -26,6 +26,7 @@ class Tiles(NamedTuple):
         more = {
             "dk and dv apart": self.apart,
             f"waves_per_eu {self.waves_per_eu}": self.waves_per_eu,
+            f"at most {self.registers} registers": self.registers,
             f"chunks of {self.chunk}": self.chunk,
             "loads twice": self.twice,
             f"MFMA {self.mfma}": self.mfma,

@@ -86,7 +86,7 @@ def finish_backward(problem: Problem, plan: Plan) -> Launch:
 
 
 def _spec(problem: Problem, tiles: Tiles) -> Spec:
-    """TMA pads a head dim with zeros and does all addressing, so a kernel knows it only to the next multiple of 16."""
+    """A head dim is padded with zeros, so the products know it only to the next multiple of 16."""
     spec = operands.spec_of(problem, tiles, (Strides(0, 0, 0),))
     qk, v = (16 * operands.cdiv(dim, 16) for dim in (spec.qk_dim, spec.v_dim))
     return dataclasses.replace(spec, qk_dim=qk, qk_width=tuning.width(qk), v_dim=v, v_width=tuning.width(v))
