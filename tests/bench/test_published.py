@@ -73,7 +73,7 @@ def attention():
         yield "{:.2f} and {:.2f}".format(
             *(mean("hopper", "cudnn", "attention", "odd-dims", x, dim=dim) for x in PASSES)
         )
-    yield "{} on `hopper` and {} on `portable`".format(*(cell(x, "flash", COSTS, "packed", dim=64) for x in BACKENDS))
+    yield "{} on `hopper` and {} on `portable`".format(*(cell(x, "flash", COSTS, "packed") for x in BACKENDS))
     yield f"empty kernel cache {line(*(first_calls(x) for x in BACKENDS))}"
     for words, measure, digits in (("no gradients", "forward, no grad", 1), ("recorded", "forward", 1), ("", BOTH, 0)):
         hopper, portable, sdpa = (f"{value(x, COSTS, 'host', measure):.{digits}f} us" for x in (*BACKENDS, "sdpa"))
@@ -90,22 +90,22 @@ def first_calls(backend):
 
 
 def variants():
-    for words, peer, name, section, label in (
-        ("The 16 shapes of `flex` | Flex", "flex", "mods", "flex", ""),
-        ("Documents, 32k tokens | Flex", "flex", "mods", "documents", ""),
-        ("Causal through a captured tensor | Flex", "flex", "mods", "general", "captured"),
-        ("Prefix-LM | Flex", "flex", "mods", "general", "prefix"),
-        ("Softcap as a mod | Flex", "flex", "mods", "general", "softcap"),
-        ("A full bias tensor | Flex", "flex", "mods-options", "general", "bias"),
-        ("`dropout=0.1` | The fastest", "fastest", "mods", "dropout", ""),
-        ("`alibi=` | The fastest", "fastest", "mods-options", "alibi", ""),
-        ("`window=` | The fastest", "fastest", "mods-options", "window", ""),
+    for words, peer, section, label in (
+        ("The 16 shapes of `flex` | Flex", "flex", "flex", ""),
+        ("Documents, 32k tokens | Flex", "flex", "documents", ""),
+        ("Causal through a captured tensor | Flex", "flex", "general", "captured"),
+        ("Prefix-LM | Flex", "flex", "general", "prefix"),
+        ("Softcap as a mod | Flex", "flex", "general", "softcap"),
+        ("A full bias tensor | Flex", "flex", "general", "bias"),
+        ("`dropout=0.1` | The fastest", "fastest", "dropout", ""),
+        ("`alibi=` | The fastest", "fastest", "alibi", ""),
+        ("`window=` | The fastest", "fastest", "window", ""),
     ):
-        yield line(words, *(cell(backend, peer, name, section, x, label) for backend in BACKENDS for x in PASSES))
-    yield "Our usual | | {} | | {} |".format(*(cell(x, "usual", "mods-options", "deterministic") for x in BACKENDS))
+        yield line(words, *(cell(backend, peer, "mods", section, x, label) for backend in BACKENDS for x in PASSES))
+    yield "Our usual | | {} | | {} |".format(*(cell(x, "usual", "mods", "deterministic") for x in BACKENDS))
     yield f"documents {cell('hopper', 'flex', 'mods', 'documents', BOTH)}"
-    for words, name in (("dropout", "mods"), ("ALiBi", "mods-options"), ("window", "mods-options")):
-        yield f"{words} {cell('hopper', 'fastest', name, words.lower(), BOTH)}"
+    for words in ("dropout", "ALiBi", "window"):
+        yield f"{words} {cell('hopper', 'fastest', 'mods', words.lower(), BOTH)}"
 
 
 def decoding():
@@ -179,12 +179,12 @@ def above_weights(name):
 
 def drop_ins():
     def most(measure, label):
-        return max(row.results["drop-in"].value for row in rows("dropins-host", "host", measure, label))
+        return max(row.results["drop-in"].value for row in rows("dropins", "host", measure, label))
 
     forms = ("^flash.*func", "kvcache", "^(sdpa|varlen)", "switch", "flex", "TE")
     yield line(*(f"{most('time added', label):.1f}" for label in forms))
     yield f"{'Some' if most('memory added', '') else 'None'} added any memory"
-    hopper, portable = (cell(x, "cudnn", "dropins-jax", "jax").strip(")").split(" (") for x in BACKENDS)
+    hopper, portable = (cell(x, "cudnn", "dropins", "jax").strip(")").split(" (") for x in BACKENDS)
     yield "{} x cuDNN on `hopper` ({} at worst), and at {} x on `portable` ({})".format(*hopper, *portable)
 
 
@@ -197,12 +197,12 @@ def readme():
     for dim in DIMS:
         dense = (f"{mean('hopper', 'cudnn', 'attention', 'dense', x, dim=dim):.2f} x cuDNN" for x in PASSES)
         yield line(dim, *dense)
-    yield f"run at {mean('hopper', 'flash', COSTS, 'packed', dim=64):.2f} x FlashAttention-2"
+    yield f"run at {mean('hopper', 'flash', COSTS, 'packed'):.2f} x FlashAttention-2"
     flex = (mean("hopper", "flex", "mods", "flex", x) for x in PASSES)
     yield "{:.2f} x compiled FlexAttention forward and {:.2f} x backward".format(*flex)
     yield f"gives {mean('hopper', 'flex', 'mods', 'documents', BOTH):.2f} x forward plus backward"
     yield f"Dropout gives {mean('hopper', 'fastest', 'mods', 'dropout', BOTH):.2f} x"
-    yield f"runs at {mean('hopper', 'cudnn', 'dropins-jax', 'jax'):.2f} x cuDNN"
+    yield f"runs at {mean('hopper', 'cudnn', 'dropins', 'jax'):.2f} x cuDNN"
     yield f"large caches at {min(ratios(OURS, 'fastest', 'decode', 'copy')):.0%} of a copy's"
     decodes = (mean(OURS, "fastest", "decode", "peers", dim=dim) for dim in (64, 128, 256))
     yield "runs at {:.2f}, {:.2f} and {:.2f} x the faster".format(*decodes)
@@ -219,10 +219,10 @@ def readme():
     yield "{:.1f} GiB above the weights where they need {:.1f} and {:.1f}".format(*sizes)
     yield f"fit in {value(OURS, 'finetune', 'capped', 'peak reserved', '15 GiB$'):.1f} GiB"
     yield f"16 x 4k tokens by up to {1 - min(ratios(OURS, 'fastest', 'decode', 'peers', label='16 x 4k')):.0%}"
-    yield f"bias tensor, at {mean('hopper', 'flex', 'mods-options', 'general', 'forward', 'bias'):.2f} x"
+    yield f"bias tensor, at {mean('hopper', 'flex', 'mods', 'general', 'forward', 'bias'):.2f} x"
     yield f"512 tokens by up to {1 - min(ratios('hopper', 'cudnn', 'attention', 'dense', 'forward')):.0%}"
-    odd = (ratios("hopper", "power of 2", "attention", "odd-dims", "forward", dim=dim) for dim in (40, 72))
-    yield f"up to {1 / min(map(min, odd)) - 1:.0%} longer"
+    odd = ratios("hopper", "power of 2", "attention", "odd-dims", "forward", dim=40)
+    yield f"up to {1 / min(odd) - 1:.0%} longer"
     yield f"compiles for {first_calls('hopper')}"
     yield on_a_busy_host()
     host = (mean("sdpa", "hopper", COSTS, "host", x) for x in ("forward", BOTH))

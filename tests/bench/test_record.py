@@ -114,7 +114,7 @@ def test_the_reader_refuses_other_files(tmp_path, text, message):
         read_report(tmp_path / "other.json")
 
 
-@pytest.mark.parametrize("name", ["attention", "attention-costs", "mods", "mods-options", "step"])
+@pytest.mark.parametrize("name", ["attention", "attention-costs", "mods", "step"])
 def test_the_published_reports_still_open(name):
     report = read_report(Path(__file__).parents[2] / "docs" / "results" / f"{name}.json")
     assert report.rows

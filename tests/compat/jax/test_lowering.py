@@ -35,8 +35,9 @@ def test_a_step_is_our_kernels_and_nothing_else(arch):
 @pytest.mark.skipif(not hasattr(gpu_triton, "TritonKernel"), reason="needs a GPU plugin of JAX's")
 @pytest.mark.skipif(not _target.launches_hopper(), reason="this JAX cannot launch hopper's kernels")
 def test_the_last_columns_of_a_head_get_a_narrow_box():
+    """XLA puts the inputs first: q, k, v, k and v again, and then the output."""
     forward = run_job(JOB, "sm90", [{"dim": 40}])["launches"][0]
-    assert (forward["widths"], forward["takes"]) == ([64, 64, 64, 64, 40, 40], forward["given"])
+    assert (forward["widths"], forward["takes"]) == ([64, 64, 64, 40, 40, 64], forward["given"])
 
 
 def test_types_are_spelt_as_triton_spells_them():
