@@ -96,8 +96,9 @@ def test_a_wrong_result_on_either_side_is_our_fault(monkeypatch):
     assert [(fault.split(",")[0], "wrong" in fault) for fault in faults] == [("2 stages", True), ("1 stage", True)]
 
 
-def test_a_report_from_before_this_section_still_opens():
-    report = read_report(Path(__file__).with_name("data") / "mods-v1.json")
+@pytest.mark.parametrize("name", ["mods", "mods-options"])
+def test_reports_from_before_this_section_still_open(name):
+    report = read_report(Path(__file__).with_name("data") / f"{name}-v1.json")
     assert report.means()
 
 
