@@ -5,12 +5,11 @@ import itertools
 import pytest
 
 from tests.attn.test_offline import compile_for, named
+from tests.marks import hopper_compiles
 from warpwave.runtime import versions
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(
-    versions.installed() > versions.NEWEST_WITH_HOPPER, reason="the hopper backend needs an older Triton"
-)
+pytestmark = hopper_compiles
 slow = pytest.mark.slow
 
 

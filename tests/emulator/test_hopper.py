@@ -12,11 +12,10 @@ from tests.attn.test_rising import with_levels
 from tests.emulator.cases import on_target
 from tests.emulator.faults import Deadlock, Race
 from tests.emulator.ptx.isa import sync
+from tests.marks import hopper_compiles
 from tests.quant.layers import assert_accurate, random_layer
-from warpwave.runtime import versions
 
-too_new = pytest.mark.skipif(versions.installed() > versions.NEWEST_WITH_HOPPER, reason="hopper needs an older Triton")
-pytestmark = [pytest.mark.compiles, too_new]
+pytestmark = [pytest.mark.compiles, hopper_compiles]
 slow = pytest.mark.slow
 
 

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from tests.marks import hopper_compiles
 from tests.quant.compiled import BUSY, FORMS, HALVES, examined, layer, products
 from warpwave.bench.compiled.calls import Layer
 from warpwave.quant.plan import make_plan
@@ -51,9 +52,8 @@ def test_portable_keeps_every_budget(arch, layers):
 
 
 @pytest.mark.slow
+@hopper_compiles
 def test_hopper_keeps_every_budget(layers):
-    if versions.installed() > versions.NEWEST_WITH_HOPPER:
-        pytest.skip("the hopper backend needs an older Triton")
     found = examined("sm90", layers)
     assert {x["name"] for x in products(found[0])} == {"hopper_quant_vector", "hopper_quant_matrix"}
     vectors = [x for one in found for x in products(one) if x["name"] == "hopper_quant_vector"]

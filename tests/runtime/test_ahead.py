@@ -5,14 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.marks import hopper_compiles
 from tests.offline import run_job
 from tests.runtime import stubs
-from warpwave.runtime import versions
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
 
 HOPPER = ["hopper_backward", "hopper_begin_backward", "hopper_finish_backward", "hopper_forward"]
+WIDE_HOPPER = ["hopper_backward", "hopper_forward", "portable_dq"]
 PORTABLE = ["portable_dkdv", "portable_dq", "portable_forward"]
 
 
@@ -39,21 +40,19 @@ def step(launches, ahead=(), late=()):
 @pytest.mark.parametrize(
     ("call", "kernels", "forward", "backward"),
     [
-        ({"backend": "hopper", "dim": 64}, HOPPER, 1, 3),
-        ({"backend": "hopper", "dim": 256}, ["hopper_backward", "hopper_forward", "portable_dq"], 1, 2),
+        pytest.param({"backend": "hopper", "dim": 64}, HOPPER, 1, 3, marks=hopper_compiles),
+        pytest.param({"backend": "hopper", "dim": 256}, WIDE_HOPPER, 1, 2, marks=hopper_compiles),
         ({"backend": "portable", "dim": 16}, PORTABLE, 1, 2),
         ({"backend": "portable", "dim": 16, "packed": True}, PORTABLE + ["list_blocks"] * 2 + ["list_tiles"] * 3, 3, 6),
     ],
 )
 def test_the_first_forward_compiles_all_that_both_passes_launch(job, call, kernels, forward, backward):
-    if call["backend"] == "hopper" and versions.installed() > versions.NEWEST_WITH_HOPPER:
-        pytest.skip("hopper needs an older Triton")
     found = job("attention", **call)
     assert found["steps"] == [step(forward, ahead=kernels), step(backward), step(forward + backward)]
     assert found["rehearsals"] == 1
 
 
-@pytest.mark.skipif(versions.installed() > versions.NEWEST_WITH_HOPPER, reason="hopper needs an older Triton")
+@hopper_compiles
 def test_every_launcher_gives_the_driver_the_narrow_boxes(job):
     """With any other, the kernel would wait for the wrong number of bytes."""
     assert job("boxes") == [[8, 40, 64]] * 2
