@@ -90,6 +90,46 @@ def test_overwriting_an_operand_of_a_running_wgmma_is_caught():
 
 
 @gluon.jit
+def logarithms_during_a_product(a, xs, logs, out, N: gl.constexpr):
+    SUMS: gl.constexpr = pipeline.accumulator(N)
+    left, at = _fetched(a), gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    started = hopper.warpgroup_mma(left, left, gl.zeros([64, N], gl.float32, SUMS), is_async=True)
+    gl.store(logs + at, gl.log2(gl.load(xs + at)))
+    gl.store(_places(out, 64, N, SUMS), hopper.warpgroup_mma_wait(0, deps=[started]))
+
+
+def run_logarithms(edit):
+    a, x, logs, out = small_integers(64, 64), torch.rand(128) + 1, torch.empty(128), torch.empty(64, 64)
+    x[32:96] = torch.inf
+    launch(logarithms_during_a_product, (a, x, logs, out), 64, (box(a, a.shape),), edit=edit)
+    assert torch.equal(out, a.float() @ a.float())
+    torch.testing.assert_close(logs, x.log2())
+
+
+def skipped_by_the_first_warp(pattern):
+    """An edit that puts a branch round the one statement that matches."""
+
+    def edit(name, text):
+        fork = ".reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.lt.u32 first, thread, 32;"
+        text, count = re.subn(pattern, rf"{{ {fork} @first bra $L__past; \g<0>\n$L__past:\n}}", text)
+        assert count == 1
+        return text
+
+    return edit
+
+
+def test_warps_that_branch_apart_while_a_wgmma_runs_meet_again():
+    """`log2` branches for infinity, which two warps have. So does a forward whose bias is NaN on rows of padding."""
+    run_logarithms(None)
+
+
+@pytest.mark.parametrize("action", ["commit", "wait"])
+def test_a_wgmma_that_one_warp_does_not_see_through_is_caught(action):
+    with pytest.raises(Fault, match="only some lanes of a warpgroup reach a wgmma"):
+        run_logarithms(skipped_by_the_first_warp(rf"wgmma.{action}_group[^;]*;"))
+
+
+@gluon.jit
 def edges(source, stored, added, out, SIZE: gl.constexpr):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
     buffer = _fetched(source, -3, 8)

@@ -117,7 +117,8 @@ class Program:
         if len(ways) == 1:
             w.pc = ways[0]
             return []
-        if active is None and (by_warp == by_warp[:, :1]).all():
+        may_part = active is None and w.products.finished == w.products.started
+        if may_part and (by_warp == by_warp[:, :1]).all():
             parts = [w.part(by_warp[:, 0] == way) for way in ways]
             for part, way in zip(parts, ways, strict=True):
                 part.pc = way

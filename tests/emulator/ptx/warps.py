@@ -47,7 +47,7 @@ class Registers(dict):
 
 
 class Warps:
-    """At first a warpgroup. It parts for good at a branch that only some of its warps take."""
+    """At first a warpgroup. It parts for good at a branch that only some of its warps take, unless a wgmma runs."""
 
     def __init__(self, block, ids):
         self.block, self.ids, self.count = block, ids, 32 * len(ids)
@@ -61,8 +61,6 @@ class Warps:
     def part(self, which):
         """Those of the warps for which `which` holds."""
         part, lanes = Warps(self.block, self.ids[which]), which.repeat(32)
-        if self.products.finished < self.products.started:
-            raise Fault("the warps of a warpgroup branch apart while a wgmma runs")
         part.r.update((key, value.view(value.dtype)[lanes]) for key, value in self.r.items())
         part.products, part.stores, part.copies = map(copy.copy, (self.products, self.stores, self.copies))
         return part

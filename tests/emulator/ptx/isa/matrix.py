@@ -83,6 +83,11 @@ def _from_shared(w, descriptor, rows, turned, kind, stamp):
     return x.reshape(16, rows).T if turned else x.reshape(rows, 16)
 
 
+def _together(on):
+    if on is not None:
+        raise Fault("only some lanes of a warpgroup reach a wgmma")
+
+
 @decodes(r"wgmma.mma_async.sync.aligned.m64n(?P<columns>\d+)k16.f32.(?P<kind>b?f16).(?P=kind)")
 def _wgmma(instruction, sums, a, b, adds, sign_a, sign_b, *turned, columns, kind):
     in_registers, sign, turned = isinstance(a, tuple), int(sign_a) * int(sign_b), [x == "1" for x in turned]
@@ -90,8 +95,7 @@ def _wgmma(instruction, sums, a, b, adds, sign_a, sign_b, *turned, columns, kind
     read_b, read_adds = reader(instruction, b, "b64"), reader(instruction, adds, "pred")
 
     def step(w, on):
-        if on is not None:
-            raise Fault("only some lanes of a warpgroup reach a wgmma")
+        _together(on)
         r, groups = w.r, w.products
         stamp = groups.start()
         if in_registers:
@@ -117,15 +121,20 @@ def _fence(instruction):
 
 @decodes(r"wgmma.commit_group.sync.aligned")
 def _commit(instruction):
-    return lambda w, on: w.products.commit()
+    def step(w, on):
+        _together(on)
+        w.products.commit()
+
+    return step
 
 
 @decodes(r"wgmma.wait_group.sync.aligned")
 def _wait(instruction, pending):
     def step(w, on):
+        _together(on)
         if changed := [key for _, key, value in w.held if w.r[key] is not value]:
             raise Race(f"{changed[0]} was overwritten while a wgmma was reading it")
-        w.products.wait(w.block.order, w.active(on), int(pending, 0))
+        w.products.wait(w.block.order, w.ids, int(pending, 0))
         w.held = [entry for entry in w.held if entry[0] > w.products.finished]
 
     return step
