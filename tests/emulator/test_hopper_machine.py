@@ -98,35 +98,13 @@ def logarithms_during_a_product(a, xs, logs, out, N: gl.constexpr):
     gl.store(_places(out, 64, N, SUMS), hopper.warpgroup_mma_wait(0, deps=[started]))
 
 
-def run_logarithms(edit):
-    a, x, logs, out = small_integers(64, 64), torch.rand(128) + 1, torch.empty(128), torch.empty(64, 64)
-    x[32:96] = torch.inf
-    launch(logarithms_during_a_product, (a, x, logs, out), 64, (box(a, a.shape),), edit=edit)
-    assert torch.equal(out, a.float() @ a.float())
-    torch.testing.assert_close(logs, x.log2())
-
-
-def skipped_by_the_first_warp(pattern):
-    """An edit that puts a branch round the one statement that matches."""
-
-    def edit(name, text):
-        fork = ".reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.lt.u32 first, thread, 32;"
-        text, count = re.subn(pattern, rf"{{ {fork} @first bra $L__past; \g<0>\n$L__past:\n}}", text)
-        assert count == 1
-        return text
-
-    return edit
-
-
 def test_warps_that_branch_apart_while_a_wgmma_runs_meet_again():
     """`log2` branches for infinity, which two warps have. So does a forward whose bias is NaN on rows of padding."""
-    run_logarithms(None)
-
-
-@pytest.mark.parametrize("action", ["commit", "wait"])
-def test_a_wgmma_that_one_warp_does_not_see_through_is_caught(action):
-    with pytest.raises(Fault, match="only some lanes of a warpgroup reach a wgmma"):
-        run_logarithms(skipped_by_the_first_warp(rf"wgmma.{action}_group[^;]*;"))
+    a, x, logs, out = small_integers(64, 64), torch.rand(128) + 1, torch.empty(128), torch.empty(64, 64)
+    x[32:96] = torch.inf
+    launch(logarithms_during_a_product, (a, x, logs, out), 64, (box(a, a.shape),))
+    assert torch.equal(out, a.float() @ a.float())
+    torch.testing.assert_close(logs, x.log2())
 
 
 @gluon.jit
@@ -226,6 +204,12 @@ def test_a_broken_pipeline_is_caught_in_any_order(fault, error, message):
             run_squares(fault, seed=seed)
 
 
+SKIPPED_BY_WARP_0 = (
+    "{ .reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.lt.u32 first, thread, 32; "
+    r"@first bra $L__past; \g<0>\n$L__past:\n}"
+)
+
+
 @pytest.mark.parametrize(
     ("pattern", "replacement", "error", "message"),
     [
@@ -234,6 +218,8 @@ def test_a_broken_pipeline_is_caught_in_any_order(fault, error, message):
         (r"bar.sync\s+0, 128;", "bar.sync 0, 160;", Deadlock, "at barrier 0"),
         (r"(setmaxnreg.dec\S+\s+)24", r"\g<1>64", Deadlock, "for registers"),
         (r"@%p\d+ mbarrier.init.*", "", Fault, "holds no mbarrier"),
+        (r"wgmma.commit_group[^;]*;", SKIPPED_BY_WARP_0, Fault, "only some lanes of a warpgroup reach a wgmma"),
+        (r"wgmma.wait_group[^;]*;", SKIPPED_BY_WARP_0, Fault, "only some lanes of a warpgroup reach a wgmma"),
         (r"(stmatrix\S+ \[%r\d+)[^\]]*", r"\1+30000", OutOfBounds, "of shared memory"),
         (r"cvt.rn.f16x2", "cvt.rn.relu.f16x2", Unknown, "no model of cvt.rn.relu"),
     ],
