@@ -274,7 +274,7 @@ def test_models_share_their_tensors_and_a_step_moves_only_the_adapters(device, p
     assert {x.device.type for x in [*model.parameters(), *model.buffers()]} == {device}
     assert sum(isinstance(x, QuantLinear) for x in model.modules()) == 7 * packed
     assert model.training
-    assert model.is_gradient_checkpointing
+    assert any(getattr(x, "gradient_checkpointing", False) for x in model.modules())
     trained = {name: x.dtype for name, x in model.named_parameters() if x.requires_grad}
     assert [*trained.values()] == [torch.float32] * 14
 

@@ -38,7 +38,7 @@ def test_a_step_changes_the_adapters_of_every_projection_and_nothing_else():
     changed = [name for name, weight in trainer.model.named_parameters() if not weight.equal(before[name])]
     assert all("lora_" in name for name in changed)
     assert sum("lora_B" in name for name in changed) == 7
-    assert trainer.model.is_gradient_checkpointing
+    assert any(getattr(x, "gradient_checkpointing", False) for x in trainer.model.modules())
 
 
 def test_a_wrong_attention_is_not_timed(monkeypatch):

@@ -39,7 +39,7 @@ def adapt(network: PreTrainedModel, settings: Settings, team: Team, say: Callabl
         say(f"weights        {len(packed)} layers stay packed at {' or '.join(map(str, sorted({*packed})))} bits")
     if settings.checkpointing or settings.offload:
         # Transformers renamed this after 5.17, and warns about the old name.
-        getattr(network, "activation_checkpointing_enable", network.gradient_checkpointing_enable)()
+        (getattr(network, "activation_checkpointing_enable", None) or network.gradient_checkpointing_enable)()
     torch.manual_seed(settings.seed)
     with advised("adapter", settings):
         adapted = adapter.attach(network, settings.rank)
