@@ -22,6 +22,7 @@ TINY_GRID = Grid(
     tokens=128,
     width=32,
     paired_lengths=(16,),
+    plain_dims=(64, 128),
     edge_lengths=(16,),
     large_lengths=(16,),
     large_batch=(2, 3),

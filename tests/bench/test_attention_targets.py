@@ -62,7 +62,11 @@ def test_the_cases_are_those_that_the_targets_name():
     assert len(dense) == 3 * 2 * 7
     assert (dense[0].lengths, dense[-1].lengths, dense[-1].dim) == ((512,) * 32, (32768,), 256)
     assert {(len(case.lengths), case.heads) for trial in FULL.trials("large") for case in trial} == {(4, 48)}
-    assert {case.lengths[0] for case, _ in FULL.trials("edge")} == {4097, 16385}
+    assert {case.lengths[0] for case, _ in FULL.trials("edge")} == {4097, 16385, 32769}
+    for section in ("odd-dims", "v-dim", "grouped", "fp16"):
+        assert {case.lengths[0] for case, _ in FULL.trials(section)} >= {512, 32768}
+    for section in ("grouped", "fp16", "edge"):
+        assert {case.dim for case, _ in FULL.trials(section)} == {64, 128, 256}
 
 
 ONE = {"length": 4096, "causal": True}

@@ -11,7 +11,7 @@ from warpwave.bench.cases import Case
 ODD_DIMS = (40, 72, 80, 96, 160, 192)
 IN_TWO_PIECES = (96, 192)  # Sums of two powers of two, which a kernel need not pad.
 TWO_DIMS = (192, 128)  # of q and k, and of v
-USUAL_DIMS = (64, 128)
+LARGE_DIMS = (64, 128)
 GROUPED_HEADS = (32, 8)
 
 
@@ -29,8 +29,9 @@ class Grid:
     dtype: torch.dtype = torch.bfloat16
     tokens: int = 16384  # in a batch
     width: int = 2048  # heads x dim
-    paired_lengths: tuple[int, ...] = (1024, 4096, 16384)  # of a case that has a base
-    edge_lengths: tuple[int, ...] = (4096, 16384)
+    paired_lengths: tuple[int, ...] = (512, 1024, 4096, 16384, 32768)  # of a case that has a base
+    plain_dims: tuple[int, ...] = (64, 128, 256)  # of the grouped, fp16 and edge cases
+    edge_lengths: tuple[int, ...] = (4096, 16384, 32768)
     large_lengths: tuple[int, ...] = (1024, 2048, 4096, 8192, 16384)
     large_batch: tuple[int, int] = (4, 48)  # sequences, heads
     blas_sizes: tuple[int, ...] = (4096, 8192)
@@ -47,11 +48,11 @@ class Grid:
         if section == "v-dim":
             return self._narrowed(*TWO_DIMS)
         if section == "large":
-            (batch, heads), (small, large) = self.large_batch, USUAL_DIMS
+            (batch, heads), (small, large) = self.large_batch, LARGE_DIMS
             shapes = product((False, True), self.large_lengths)
             bases = [Case((length,) * batch, heads, small, causal, self.dtype) for causal, length in shapes]
             return [Trial(replace(base, dim=large), base) for base in bases]
-        plain = self._batches(USUAL_DIMS, self.edge_lengths if section == "edge" else self.paired_lengths)
+        plain = self._batches(self.plain_dims, self.edge_lengths if section == "edge" else self.paired_lengths)
         if section == "grouped":
             heads, kv_heads = GROUPED_HEADS
             return [Trial(replace(x, heads=heads, kv_heads=kv_heads), replace(x, heads=heads)) for x in plain]
@@ -62,7 +63,7 @@ class Grid:
         return []
 
     def first_calls(self) -> list[Case]:
-        return [self.case((self.paired_lengths[0],), dim, True) for dim in self.dims]
+        return [self.case((self.large_lengths[0],), dim, True) for dim in self.dims]
 
     def _batches(self, dims: tuple[int, ...], lengths: tuple[int, ...]) -> list[Case]:
         shapes = product(dims, (False, True), lengths)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean
 
-from warpwave.bench.attention.grid import IN_TWO_PIECES, USUAL_DIMS, Grid, dims_of, facts_of
+from warpwave.bench.attention.grid import IN_TWO_PIECES, LARGE_DIMS, Grid, dims_of, facts_of
 from warpwave.bench.attention.sections import BLAS, EACH_PASS, PAIRED
 from warpwave.bench.cases import Case
 from warpwave.bench.results import Row
@@ -82,7 +82,7 @@ def _variant(find: Find, cases: Sequence[Case], section: str) -> Lines:
 
 
 def _large(find: Find) -> Lines:
-    (small, large), trials = USUAL_DIMS, FULL.trials("large")
+    (small, large), trials = LARGE_DIMS, FULL.trials("large")
     for measure in EACH_PASS:
         rows, bases = (find(cases, measure) for cases in zip(*trials, strict=True))
         for name in (HOPPER, PORTABLE):
