@@ -20,7 +20,7 @@ from triton.runtime import driver
 import warpwave as ww
 from tests.runtime import stubs
 from warpwave.attn.training import Training
-from warpwave.runtime import queues, versions
+from warpwave.runtime import ahead, queues, versions
 from warpwave.runtime.launch import Launch
 from warpwave.runtime.target import Target
 
@@ -34,8 +34,8 @@ def watch(work):
     made.clear()
     launches.value = 0
     work()
-    ahead, late = (sorted(name for name, main in made if main == wanted) for wanted in (False, True))
-    return {"ahead": ahead, "late": late, "launches": launches.value}
+    early, late = (sorted(name for name, main in made if main == wanted) for wanted in (False, True))
+    return {"ahead": early, "late": late, "launches": launches.value}
 
 
 def attention(dim, packed=False, **options):
@@ -144,6 +144,36 @@ def with_a_passing_fault(interrupted):
         raised = True
     knobs.compilation.listener = note
     return {"raised": raised, "then": watch(lambda: launch(queue))}
+
+
+def interrupted_with_a_backlog():
+    """How many kernels compile, of three for each thread, when Ctrl-C comes during the first of them."""
+    compiled, lock = [], threading.Lock()
+
+    def interrupt(src, **event):
+        compiled.append(src.name)
+        if lock.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(1)
+
+    def launch(on):
+        for value in range(1, 3 * ahead.THREADS + 1):
+            on.bind(Launch(fill, 1, (), value, {}))(0, torch.ones(1))
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    knobs.compilation.listener = interrupt
+    try:
+        queues.compile_ahead(queues.queue_of(CPU), "fill", launch)
+    except KeyboardInterrupt:
+        return {"compiled": len(compiled), "threads": ahead.THREADS}
+
+
+def filters_while_compiling():
+    """Whether another thread would find the warning filters as they were, once the front end is done."""
+    filters, same = list(warnings.filters), []
+    knobs.compilation.listener = lambda **event: same.append(warnings.filters == filters)
+    queues.compile_ahead(queues.queue_of(CPU), "fill", lambda on: on.bind(Launch(fill, 1, (), 1, {}))(0, torch.ones(1)))
+    return same
 
 
 def main(name, arguments):

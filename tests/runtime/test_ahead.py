@@ -77,3 +77,12 @@ def test_a_kernel_that_does_not_compile_raises_only_when_it_is_launched(job):
 def test_a_compile_that_fails_or_is_interrupted_leaves_the_kernel_usable(job, interrupted):
     found = job("with_a_passing_fault", interrupted=interrupted)
     assert found == {"raised": interrupted, "then": step(1, late=["fill"])}
+
+
+def test_an_interrupt_waits_for_no_compile_that_has_not_begun(job):
+    found = job("interrupted_with_a_backlog")
+    assert found["compiled"] <= found["threads"]
+
+
+def test_compiling_ahead_hides_no_warning_from_other_threads(job):
+    assert job("filters_while_compiling") == [True]

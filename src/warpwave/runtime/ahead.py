@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,7 +17,9 @@ THREADS = 4
 """Triton's front end holds the GIL for a quarter of a compile, so more would only wait."""
 
 _front_end = threading.Lock()
-"""Front ends that share the GIL all end late. One at a time, the first kernel is in LLVM while the next is read."""
+"""Front ends that share the GIL all end late. One at a time, the first kernel is in LLVM while the next is read.
+
+They also set and restore the process's warning filters, which two at once would leave in disorder."""
 
 
 def compile_together(target: Target, rehearse: Callable[[Queue], None]) -> None:
@@ -49,13 +50,10 @@ class _Rehearsal:
         # Triton hashes a kernel's source as it is submitted, and Python 3.11's `ast.parse` can fail beside a thread.
         submitted = threading.Event()
         with contextlib.ExitStack() as stack:
-            # Triton's front end sets and restores these filters, which threads would leave in disorder.
-            stack.enter_context(warnings.catch_warnings())
-            for category in (DeprecationWarning, PendingDeprecationWarning):
-                warnings.simplefilter("ignore", category)
             stack.callback(versions.forget_unfinished, [launch.kernel for launch, _ in self.launches])
             stack.enter_context(transposing_in_threads(self.target))
             pool = stack.enter_context(_Pool(THREADS, "warpwave-compile", submitted.wait))
+            stack.callback(pool.shutdown, cancel_futures=True)  # After Ctrl-C, only those already running finish.
             stack.enter_context(triton.AsyncCompileMode(pool, ignore_errors=True))
             stack.callback(submitted.set)
             for launch, buffers in self.launches:
