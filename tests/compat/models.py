@@ -98,6 +98,13 @@ def build(family, device, attention="warpwave", **settings):
     return model.to(device).eval()
 
 
+def checkpointed(model, reentrant=False):
+    """Transformers renamed the method after 5.17."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": reentrant})
+    return model
+
+
 def cast(inputs, model):
     """The inputs, with those that are floating in the model's dtype."""
     floats = [name for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()]

@@ -5,7 +5,17 @@ import torch
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import warpwave as ww
-from tests.compat.models import FRAMES, LAYERS, assert_matches_eager, build, cast, padding_mask, tokens, with_gradients
+from tests.compat.models import (
+    FRAMES,
+    LAYERS,
+    assert_matches_eager,
+    build,
+    cast,
+    checkpointed,
+    padding_mask,
+    tokens,
+    with_gradients,
+)
 from warpwave.compat.transformers import watch
 from warpwave.compat.transformers._layer import attend
 
@@ -83,7 +93,7 @@ def test_a_seed_repeats_its_draws_whether_watched_or_not(device, quick_backend):
 def test_checkpointing_draws_the_same_again(family, reentrant, device, quick_backend):
     model, inputs = dropping(family, device, quick_backend).train(), batch(family, device)
     kept = step(model, inputs, seed=1)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed(model, reentrant=reentrant)
     with watch() as seen:
         recomputed = step(model, inputs, seed=1)
     assert (seen.calls, seen.backends) == (2 * LAYERS, {quick_backend})

@@ -9,6 +9,7 @@ from tests.compat.models import (
     assert_matches_eager,
     build,
     cast,
+    checkpointed,
     generation_logits,
     packed_positions,
     padding_mask,
@@ -52,7 +53,7 @@ def test_every_backend_trains_a_relative_bias(device, backend):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_keeps_the_gradient_of_a_bias_that_layers_share(reentrant, device, quick_backend):
     model = build("t5", device).train()
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed(model, reentrant=reentrant)
     seen = assert_matches_eager(model, training_run("t5", "right", device, 20, 9), backend=quick_backend)
     assert seen.calls == 6 * LAYERS
 

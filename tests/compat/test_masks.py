@@ -13,6 +13,7 @@ from tests.compat.models import (
     LAYERS,
     assert_matches_eager,
     build,
+    checkpointed,
     packed_positions,
     padding_mask,
     tokens,
@@ -158,7 +159,7 @@ def assert_gaps_match_eager(name, length, device, backend, packed=False, checkpo
 
     model = build("llama", device).train()
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": True})
+        checkpointed(model, reentrant=True)
     assert_matches_eager(model, run, lambda model: run(model, stock.eager_mask, apart), backend=backend)
 
 

@@ -8,6 +8,7 @@ from tests.compat.models import (
     LAYERS,
     assert_matches_eager,
     build,
+    checkpointed,
     packed_positions,
     padding_mask,
     separate_logits,
@@ -100,7 +101,7 @@ def test_lora_gradients_on_a_packed_batch_match_eager(family, targets, checkpoin
     peft = pytest.importorskip("peft")
     model = build(family, device)
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": checkpointing == "reentrant"})
+        checkpointed(model, reentrant=checkpointing == "reentrant")
     adapter = peft.LoraConfig(
         task_type="CAUSAL_LM", r=4, target_modules=targets, init_lora_weights=False, fan_in_fan_out=family == "gpt2"
     )

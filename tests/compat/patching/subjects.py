@@ -100,13 +100,6 @@ def assert_follows(model, inputs, **options):
     return patched, done
 
 
-def checkpointed(model, reentrant=False):
-    """Transformers renamed the method after 5.17."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": reentrant})
-    return model
-
-
 def quantised(model, device, **options):
     """Every projection, and the head, becomes a random packed layer."""
     for name, layer in list(model.named_modules()):

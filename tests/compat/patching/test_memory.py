@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.compat.models import checkpointed
 from tests.compat.patching import subjects
 from tests.compat.patching.subjects import (
     INNER,
@@ -14,7 +15,6 @@ from tests.compat.patching.subjects import (
     assert_same,
     batch,
     build,
-    checkpointed,
     step,
 )
 from warpwave.compat.transformers import patch
