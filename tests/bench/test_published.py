@@ -3,6 +3,7 @@
 import math
 import re
 from functools import cache
+from importlib import import_module
 from itertools import product
 from statistics import geometric_mean
 
@@ -67,7 +68,7 @@ def attention():
     for dims in ("40", "72", "80", "96", "160", "192", "192/128"):
         section = "v-dim" if "/" in dims else "odd-dims"
         yield line(dims, *(cell("hopper", "power of 2", "attention", section, x, f"dim {dims},") for x in PASSES))
-    for words, section in (("8 kv heads", "grouped"), ("fp16", "fp16"), ("4,097 and 16,385", "edge")):
+    for words, section in (("8 kv heads", "grouped"), ("fp16", "fp16"), ("4,097, 16,385 and 32,769", "edge")):
         yield f"{words} {line(*(cell('hopper', 'plain', 'attention', section, x) for x in PASSES))}"
     for dim in (96, 192):
         yield "{:.2f} and {:.2f}".format(
@@ -162,15 +163,11 @@ def fine_tuning():
             for measure in ("peak reserved", "speed")
         )
         yield line(cap, f"{size:.1f}", f"{speed:,.0f}", f"{less:.1f} GiB, {slower:,.0f}")
-    yield on_a_busy_host()
+    busy = (mean(OURS, x, "finetune-busy", "peers", "speed, in turns") for x in ("sdpa", "liger"))
+    yield "{:.2f} x SDPA and {:.2f} x Liger".format(*busy)
     ours, sdpa = (value(x, "step", "step", "speed") for x in ("hopper", "sdpa"))
     (peak,) = {f"{value(x, 'step', 'step', 'peak memory'):.1f}" for x in ("hopper", "sdpa")}
     yield f"{ours:,.0f} tokens a second on `hopper` and {sdpa:,.0f} on SDPA, both peaking at {peak} GiB"
-
-
-def on_a_busy_host():
-    steps = (mean(OURS, x, "finetune-busy", "peers", "speed, in turns") for x in ("sdpa", "liger"))
-    return "{:.2f} x SDPA and {:.2f} x Liger".format(*steps)
 
 
 def above_weights(name):
@@ -188,8 +185,15 @@ def drop_ins():
     yield "{} x cuDNN on `hopper` ({} at worst), and at {} x on `portable` ({})".format(*hopper, *portable)
 
 
+def missed_targets():
+    """Every verdict short of "met" needs a row."""
+    for name in ("attention", "decode", "matmul", "generate", "finetune"):
+        verdicts = import_module(f"warpwave.bench.{name}.targets").verdicts(report(name).rows)
+        yield from (line(target, measured) for *_, verdict, target, measured, _ in verdicts if verdict != "met")
+
+
 def results_page():
-    for part in (attention, variants, decoding, products, generation, fine_tuning, drop_ins):
+    for part in (missed_targets, attention, variants, decoding, products, generation, fine_tuning, drop_ins):
         yield from part()
 
 
@@ -224,7 +228,6 @@ def readme():
     odd = ratios("hopper", "power of 2", "attention", "odd-dims", "forward", dim=40)
     yield f"up to {1 / min(odd) - 1:.0%} longer"
     yield f"compiles for {first_calls('hopper')}"
-    yield on_a_busy_host()
     host = (mean("sdpa", "hopper", COSTS, "host", x) for x in ("forward", BOTH))
     yield "{:.2f} x the host time of PyTorch's SDPA, and with its backward {:.2f} x".format(*host)
     costs = (100 - 100 * mean("act-order", OURS, "matmul", "speed", rows=count) for count in (16, 64))
