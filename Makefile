@@ -12,6 +12,7 @@ ON_NVIDIA += tests/layers/test_offline.py
 ON_NEWEST := tests/attn/test_products.py tests/runtime/test_hip.py tests/emulator/test_attention.py
 ON_NEWEST += tests/quant/test_exact.py tests/emulator/test_quantised.py
 ON_NEWEST += tests/attn/test_hopper_offline.py tests/emulator/test_hopper.py tests/runtime/test_ahead.py
+ON_NEWEST += tests/attn/test_nvidia.py tests/runtime/newest_triton.py
 
 .PHONY: demo test test-slow test-amd test-nvidia test-newest-triton test-frameworks lint
 

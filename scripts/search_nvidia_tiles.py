@@ -37,22 +37,25 @@ CANDIDATES = {
     (512, "dkdv"): [(32, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1)],
 }
 WITH_TENSOR_MEMORY = {
-    (64, "dq"): [(128, 64, 4, 3), (128, 64, 4, 2)],
+    (64, "dq"): [(128, 64, 4, 3)],
     (64, "dkdv"): [(64, 64, 8, 2)],
     (128, "dq"): [(128, 64, 8, 3)],
     (128, "dkdv"): [(64, 32, 4, 1), (128, 32, 8, 2)],
     (256, "forward"): [(128, 32, 8, 3)],
     (256, "dq"): [(128, 32, 8, 2), (64, 32, 8, 2)],
-    (256, "dkdv"): [(64, 32, 8, 3)],
     (512, "forward"): [(64, 32, 8, 2)],
 }
 """More for sm100, whose own matrix instructions need 64 rows and keep their sums out of the registers."""
-SPILL_LATER = {
-    Entry("sm100", 64, "dq"): [(128, 64, 4, 3)],
-    Entry("sm100", 256, "dkdv"): [(64, 32, 8, 2)],
-    Entry("sm120", 64, "dq"): [(64, 64, 4, 3)],
+INSTEAD = {
+    Entry("sm86", 32, "dq"): [(64, 64, 4, 2)],
+    Entry("sm100", 32, "dq"): [(128, 64, 4, 2)],
+    Entry("sm100", 64, "dq"): [(128, 64, 4, 2)],
+    Entry("sm100", 128, "dq"): [(128, 64, 4, 3)],
+    Entry("sm100", 256, "dkdv"): [(64, 32, 8, 3)],
+    Entry("sm120", 32, "dq"): [(64, 32, 4, 3)],
+    Entry("sm120", 64, "dq"): [(128, 64, 8, 3)],
 }
-"""Left out: they spill under a later Triton than the one that is searched."""
+"""Where the cheapest of those spills under a later Triton than the one that is searched."""
 
 PLAIN = [("causal",), ("packed",), (), ("causal", "packed")]
 """Tiles are ranked on the first."""
@@ -94,8 +97,7 @@ def search(entry: Entry, worker: Worker) -> Tiles | None:
 
     key, (first, *others) = (max(entry.dim, 64), entry.name), trials(entry.dim)
     shapes = CANDIDATES[key] + (WITH_TENSOR_MEMORY.get(key, []) if served(entry.arch).tensor_columns else [])
-    shapes = [shape for shape in shapes if shape not in SPILL_LATER.get(entry, [])]
-    weights = {x: weighed(x, first) for x in (Tiles(*shape) for shape in shapes)}
+    weights = {x: weighed(x, first) for x in (Tiles(*shape) for shape in INSTEAD.get(entry, shapes))}
     ranked = sorted((x for x in weights if math.isfinite(weights[x])), key=weights.__getitem__)
     return next((x for x in ranked if all(math.isfinite(weighed(x, call)) for call in others)), None)
 
