@@ -148,19 +148,27 @@ def with_a_passing_fault(interrupted):
 
 def interrupted_with_a_backlog():
     """How many kernels compile, of three for each thread, when Ctrl-C comes during the first of them."""
-    compiled, lock = [], threading.Lock()
+    compiled, lock, heard = [], threading.Lock(), threading.Event()
 
     def interrupt(src, **event):
         compiled.append(src.name)
         if lock.acquire(blocking=False):
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            # Python misses a signal that comes just as it starts to wait, so the key is pressed until it is heard.
+            while not heard.wait(0.2):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        heard.wait()
         time.sleep(1)
+
+    def hear(*_):
+        if not heard.is_set():
+            heard.set()
+            raise KeyboardInterrupt
 
     def launch(on):
         for value in range(1, 3 * ahead.THREADS + 1):
             on.bind(Launch(fill, 1, (), value, {}))(0, torch.ones(1))
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGINT, hear)
     knobs.compilation.listener = interrupt
     try:
         queues.compile_ahead(queues.queue_of(CPU), "fill", launch)
