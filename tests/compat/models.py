@@ -6,6 +6,7 @@ import torch
 import transformers as hf
 
 from warpwave.compat.transformers import register, watch
+from warpwave.llm.training import recomputing
 
 VOCAB = 61
 LAYERS = 2
@@ -99,9 +100,7 @@ def build(family, device, attention="warpwave", **settings):
 
 
 def checkpointed(model, reentrant=False):
-    """Transformers renamed the method after 5.17."""
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": reentrant})
+    recomputing.enable(model, {"use_reentrant": reentrant})
     return model
 
 

@@ -7,6 +7,8 @@ import peft
 import torch
 import transformers
 
+from warpwave.llm.training import recomputing
+
 LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -27,9 +29,7 @@ def config_of(layers: int, tokens: int, shape: Mapping[str, Any]) -> Any:
 
 def adapted(model: Any, **options: Any) -> Any:
     """The model with adapters and gradient checkpointing, in training mode. `options` go to `get_peft_model`."""
-    # Transformers renamed this after 5.17, and warns about the old name.
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
+    recomputing.enable(model, {"use_reentrant": False})
     return peft.get_peft_model(model, peft.LoraConfig(r=RANK, target_modules=PROJECTIONS), **options).train()
 
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from warpwave.compat.transformers import patch, watch
 from warpwave.llm.settings import Settings
-from warpwave.llm.training import adapter, parallel, pretrained
+from warpwave.llm.training import adapter, parallel, pretrained, recomputing
 from warpwave.llm.training.advice import advised
 from warpwave.llm.training.isolation import check_isolation
 from warpwave.llm.training.team import Team
@@ -38,8 +38,7 @@ def adapt(network: PreTrainedModel, settings: Settings, team: Team, say: Callabl
     if packed := [module.packing.bits for module in network.modules() if isinstance(module, QuantLinear)]:
         say(f"weights        {len(packed)} layers stay packed at {' or '.join(map(str, sorted({*packed})))} bits")
     if settings.checkpointing or settings.offload:
-        # Transformers renamed this after 5.17, and warns about the old name.
-        (getattr(network, "activation_checkpointing_enable", None) or network.gradient_checkpointing_enable)()
+        recomputing.enable(network)
     torch.manual_seed(settings.seed)
     with advised("adapter", settings):
         adapted = adapter.attach(network, settings.rank)
