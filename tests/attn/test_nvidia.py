@@ -14,7 +14,6 @@ from warpwave.runtime import versions
 from warpwave.runtime.target import Target
 
 PASSES = ("forward", "dq", "dkdv")
-NEWEST_UNSPILLED = (3, 9)  # A later release may allocate registers otherwise.
 HALVES = ("bfloat16", "float16")
 EVERYTHING = "packed window dropout alibi rotary softcap sinks bias score-mod mask-mod"
 CACHES = ("", " paged", " float8", " paged float8")
@@ -39,6 +38,7 @@ FITTING = [  # These must only fit, with matrix instructions.
 SAMPLE = [
     "sm80 --dim 256 --with packed",
     "sm86 --dim 512 --dtype float16",
+    "sm86 --dim 32 --with",
     "sm86 --dim 32 --with causal packed",
     "sm89 --queries 1 --dim 128 --with causal paged float8",
     "sm100 --dim 64 128 256",
@@ -58,8 +58,8 @@ def test_every_budget_is_kept(arguments):
     done = run_python("-m", "warpwave", "compile", "--target", *arguments.split())
     assert done.returncode == 0, done.stdout + done.stderr
     assert ("portable_decode: " if "--queries" in arguments else "portable_dkdv: ") in done.stdout
-    held = versions.installed() == (3, 6) or ("--queries" not in arguments and versions.installed() <= NEWEST_UNSPILLED)
-    if held and arguments.partition(" ")[2] not in FITTING:
+    newest_held = (3, 6) if "--queries" in arguments else versions.NEWEST_WITH_HOPPER
+    if versions.installed() <= newest_held and arguments.partition(" ")[2] not in FITTING:
         assert set(re.findall(r"(\d+) B\b", done.stdout)) == {"0"}
     if arguments.startswith("sm100") and "--queries" not in arguments and "float32" not in arguments:
         assert re.search(r"portable_forward +UTCHMMA .* KiB +(128|256|512) ", done.stdout)
